@@ -1,9 +1,8 @@
 """CF's grid mappings, translated by GDAL through a netCDF file that has no samples."""
 
 import re
-import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,6 +13,7 @@ import rasterio
 import rasterio.shutil
 
 from fidnet_runtime.io.envi.grid import as_options, read_dataset_grid
+from fidnet_runtime.io.gdal_environment import open_dataset
 from fidnet_runtime.io.metadata import Grid, to_text
 from fidnet_runtime.io.source import Variable
 
@@ -40,8 +40,7 @@ def read_grid(mapping: Mapping[str, Any], axes: Sequence[Variable]) -> Grid:
     stated = tuple(map(float, to_text(mapping.get("GeoTransform", "")).split())) or None
     values = [axis.load() for axis in axes]
     has_axes = len(axes) == 2 and all(part.ndim == 1 and np.ptp(part) > 0 for part in values)
-    with TemporaryDirectory() as directory, warnings.catch_warnings():
-        warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
+    with TemporaryDirectory() as directory, ExitStack() as exit_stack:
         with h5py.File(path := Path(directory, "grid.nc"), "w") as file:
             values = values if has_axes else [np.arange(2.0)] * 2
             image = file.create_dataset("image", (len(values[1]), len(values[0])), "u1")
@@ -65,8 +64,7 @@ def read_grid(mapping: Mapping[str, Any], axes: Sequence[Variable]) -> Grid:
                     kept["crs_wkt"] = _convert_to_wkt(to_text(kept["crs_wkt"]))
                 file.create_dataset("crs", data=0).attrs.update(_encode_attributes(kept))
                 image.attrs["grid_mapping"] = np.bytes_("crs")
-        with rasterio.open(path, driver="netCDF") as dataset:
-            grid = read_dataset_grid(dataset)
+        grid = read_dataset_grid(open_dataset(exit_stack, path, "netCDF"))
     if not (has_axes and grid.transform) or (stated and (stated[2] or stated[4])):
         return Grid(stated, grid.crs)
     left, across, _, top, _, down = grid.transform

@@ -1,7 +1,6 @@
 """The samples and the metadata of a raster that GDAL opens, through rasterio."""
 
 import shutil
-import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,9 +16,9 @@ from fidnet_runtime.core.arrays import Array
 from fidnet_runtime.io.envi.cube import parse_wavelengths
 from fidnet_runtime.io.envi.grid import read_dataset_grid
 from fidnet_runtime.io.envi.header import normalize_key
+from fidnet_runtime.io.gdal_environment import open_dataset
 from fidnet_runtime.io.metadata import Metadata, parse_band_list, split_list
 
-_CACHE_BYTES = 64_000_000  # GDAL would take a twentieth of the machine's memory
 _PARSED_KEYS = ("wavelength", "wavelength units", "fwhm", "bbl", "area or point")
 
 
@@ -41,25 +40,6 @@ class RasterBands:
 
 def create_row_window(dataset: Any, rows: slice) -> Window:
     return Window.from_slices(rows.indices(dataset.height)[:2], (0, dataset.width))
-
-
-def open_dataset(
-    exit_stack: ExitStack,
-    path: Path,
-    driver: str,
-    mode: str = "r",
-    prefix: str = "",
-    **options: Any,
-) -> Any:
-    """Open `path` until `exit_stack` closes. `prefix` selects a subdataset.
-
-    With `driver` named, no file can be opened as a format that points at other files or hosts.
-    """
-    exit_stack.enter_context(rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES, GDAL_TIFF_INTERNAL_MASK=True))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-        name = f"{prefix}{path.absolute()}" if prefix else path.absolute()
-        return exit_stack.enter_context(rasterio.open(name, mode, driver=driver, **options))
 
 
 def _read_tags(dataset: Any, band: int) -> dict[str, str]:

@@ -1,22 +1,22 @@
 """GeoTIFF, through rasterio. A result from a GeoTIFF keeps all its tags, tiles and masks."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile, gettempdir
 from typing import Any
 
 import numpy as np
 import rasterio
-from rasterio.enums import ColorInterp, MaskFlags
+from rasterio.enums import ColorInterp
 
 from fidnet_runtime.core.arrays import Array
 from fidnet_runtime.core.atomic import check_free_space
 from fidnet_runtime.core.errors import InputError
 from fidnet_runtime.io.envi.grid import as_options
-from fidnet_runtime.io.gdal import RasterBands, create_row_window, open_dataset, read_metadata
+from fidnet_runtime.io.gdal import RasterBands, create_row_window, read_metadata
+from fidnet_runtime.io.gdal_environment import open_dataset
 from fidnet_runtime.io.metadata import Metadata, sanitize_text
 from fidnet_runtime.io.raw import RawArray
 from fidnet_runtime.io.source import (
@@ -31,7 +31,8 @@ from fidnet_runtime.io.tiff_pages import Pages, find_pages
 from fidnet_runtime.tiling.rows import iterate_row_slices, regroup_blocks
 
 _LOSSLESS = ("lzw", "deflate", "zstd", "lzma", "packbits")
-_DERIVED_DOMAINS = ("IMAGE_STRUCTURE", "DERIVED_SUBDATASETS", "SUBDATASETS")
+_DERIVED_DOMAINS = ("IMAGE_STRUCTURE", "DERIVED_SUBDATASETS", "SUBDATASETS", "OVERVIEWS")
+_SIDECAR_SUFFIXES = (".aux.xml", ".ovr", ".msk")
 _STRIP_ROWS = 16
 
 
@@ -45,30 +46,46 @@ def open_source(path: Path, request: Request) -> Source:
     if not pages.is_first_page_only:
         return _open_pages(path, pages, request)
     samples = RasterBands(dataset)
-    alpha = [
-        band
-        for band, interpretation in enumerate(dataset.colorinterp, 1)
-        if interpretation == ColorInterp.alpha
-    ]
-
-    def read_pixel_mask(rows: slice) -> Array:
-        read = partial(dataset.read, alpha[0]) if alpha else partial(dataset.read_masks, 1)
-        return np.asarray(read(window=create_row_window(dataset, rows)) == 0)
-
-    has_mask = bool(alpha) or MaskFlags.per_dataset in dataset.mask_flag_enums[0]
-    extras = {"the mask": has_mask, "the control points": dataset.gcps[0], "the RPCs": dataset.rpcs}
+    read_pixel_mask = _open_pixel_mask(path, dataset, pages, request.exit_stack)
+    extras = {
+        "the mask": read_pixel_mask,
+        "the control points": dataset.gcps[0],
+        "the RPCs": dataset.rpcs,
+    }
+    sidecars = [Path(f"{path}{suffix}") for suffix in _SIDECAR_SUFFIXES]
     return Source(
         "geotiff",
-        (path, *map(Path, dataset.files[1:])),
+        (path, *filter(Path.is_file, [*sidecars, path.with_suffix(".tfw")])),
         samples,
         "bhw",
         read_metadata(dataset),
         row_multiple=_choose_row_multiple(dataset, samples.dtype.itemsize),
-        read_pixel_mask=read_pixel_mask if has_mask else None,
+        read_pixel_mask=read_pixel_mask,
         dropped=DroppedContent(
             tuple(name for name, present in extras.items() if present), pages.dropped
         ),
     )
+
+
+def _open_pixel_mask(
+    path: Path, dataset: Any, pages: Pages, exit_stack: ExitStack
+) -> Callable[[slice], Array] | None:
+    """Return a reader of the pixels that an alpha band, a mask page or a .msk file excludes."""
+    band, mask_path = 1, Path(f"{path}.msk")
+    if ColorInterp.alpha in dataset.colorinterp:
+        mask, band = dataset, 1 + dataset.colorinterp.index(ColorInterp.alpha)
+    elif pages.mask_offset:
+        mask = open_dataset(exit_stack, path, "GTiff", prefix=f"GTIFF_DIR:off:{pages.mask_offset}:")
+    elif mask_path.is_file():
+        try:
+            mask = open_dataset(exit_stack, mask_path, "GTiff")
+        except rasterio.RasterioIOError as error:
+            raise InputError(f"its mask {mask_path.name} is not a TIFF; remove it") from error
+    else:
+        return None
+    if mask is not dataset and (mask.count, mask.shape) != (1, dataset.shape):
+        return None
+    return lambda rows: np.asarray(mask.read(band, window=create_row_window(mask, rows)) == 0)
 
 
 def _open_pages(path: Path, pages: Pages, request: Request) -> Source:

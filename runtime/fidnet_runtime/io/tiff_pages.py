@@ -13,9 +13,13 @@ _FIRST_PRIVATE_TAG, _XMP = 32768, 700
 
 @dataclass(frozen=True)
 class Pages:
-    """Where the cube's pages start in the file, and what is not part of the cube."""
+    """Where the cube's pages start in the file, and what is not part of the cube.
+
+    `mask_offset` is that of the full-resolution mask, if there is one.
+    """
 
     offsets: list[int]
+    mask_offset: int | None
     is_first_page_only: bool
     dropped: tuple[str, ...]
 
@@ -24,6 +28,8 @@ def find_pages(path: Path) -> Pages:
     """Return the largest page, or the largest set of like pages with one band each."""
     with tifffile.TiffFile(path) as file:
         pages = [page.aspage() for page in file.pages]
+        masks = (page.offset for page in pages if page.is_mask and not page.is_reduced)
+        mask_offset = next(masks, None)
         pages = [page for page in pages if not (page.is_mask or page.is_reduced)] or pages
         cubes = defaultdict(list)
         for page in pages:
@@ -37,4 +43,4 @@ def find_pages(path: Path) -> Pages:
     if others := len(pages) - len(cube):
         dropped.append(f"{others} of the TIFF's {len(pages)} pages")
     is_first_page_only = len(cube) == 1 and cube[0].index == 0
-    return Pages([page.offset for page in cube], is_first_page_only, tuple(dropped))
+    return Pages([page.offset for page in cube], mask_offset, is_first_page_only, tuple(dropped))

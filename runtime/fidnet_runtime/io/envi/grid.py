@@ -1,15 +1,17 @@
 """ENVI's georeferencing keys, translated by GDAL through a file of one pixel."""
 
 import math
-import warnings
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import rasterio
 
 from fidnet_runtime.io.envi.header import Header
+from fidnet_runtime.io.gdal_environment import open_dataset
 from fidnet_runtime.io.metadata import Grid
 
 _ONE_PIXEL = {"samples": 1, "lines": 1, "bands": 1, "data type": 1, "interleave": "bsq"}
@@ -27,21 +29,18 @@ def as_options(grid: Grid) -> dict[str, object]:
 
 
 def parse_grid_keys(keys: Mapping[str, str], epsg: str | None = None) -> Grid:
-    with TemporaryDirectory() as directory, warnings.catch_warnings():
-        warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
+    with TemporaryDirectory() as directory, ExitStack() as exit_stack:
         Header().replace_keys({**_ONE_PIXEL, **keys}).write(Path(directory, "pixel.hdr"))
         Path(directory, "pixel.img").write_bytes(bytes(2))
-        with rasterio.open(Path(directory, "pixel.img"), driver="ENVI") as dataset:
-            grid = read_dataset_grid(dataset)
+        grid = read_dataset_grid(open_dataset(exit_stack, Path(directory, "pixel.img"), "ENVI"))
     return Grid(grid.transform, rasterio.CRS.from_epsg(int(float(epsg))).to_wkt()) if epsg else grid
 
 
 def format_grid_keys(grid: Grid, requested: tuple[str, ...]) -> dict[str, str]:
-    with TemporaryDirectory() as directory, warnings.catch_warnings():
-        warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-        rasterio.open(
-            Path(directory, "pixel.img"), "w", "ENVI", 1, 1, 1, dtype="uint8", **as_options(grid)
-        ).close()
+    with TemporaryDirectory() as directory, ExitStack() as exit_stack:
+        options: dict[str, Any] = {"width": 1, "height": 1, "count": 1, **as_options(grid)}
+        path = Path(directory, "pixel.img")
+        open_dataset(exit_stack, path, "ENVI", "w", dtype="uint8", **options).close()
         header = Header.read(Path(directory, "pixel.hdr"))
     keys = {key: header.get(key) for key in requested if header.get(key)}
     kept = parse_grid_keys(keys).transform
