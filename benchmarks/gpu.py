@@ -27,11 +27,7 @@ from measuring import describe_processor, format_target, measure_gpu_seconds, me
 
 TARGET_SECONDS, TARGET_ROWS_A_SECOND = 0.3, 5000
 TARGET_PAPER_SECONDS, TARGET_PAPER_SPEED_UP, TARGET_LOSS_DB = 0.04, 5, 0.05
-GPU_TEST_FILES = (
-    "tests/runtime/test_device_path.py",
-    "tests/runtime/test_tensorrt.py",
-    "tests/training/test_recipe.py",
-)
+GPU_TEST_FILES = ("tests/gpu", "tests/training/test_recipe.py")
 _REPEATS, _LIVE_ROWS = 3, 2100
 
 

@@ -37,7 +37,7 @@ def main(checkpoint: Path) -> None:
         trace_network(rewrite(network), info),
     ):
         onnx.helper.set_model_props(graph, to_metadata(info, create_probe(network)))
-        models.append(ModelFile.parse(graph.SerializeToString(), "the graph"))
+        models.append(ModelFile.parse(graph.SerializeToString(), Path("graph.onnx")))
     shape = (_TILES, info.training_bands, info.training_tile, info.training_tile)
     tiles = np.random.default_rng(0).random(shape, np.float32)
 

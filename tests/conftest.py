@@ -1,4 +1,3 @@
-import os
 from types import SimpleNamespace
 
 import pytest
@@ -14,14 +13,11 @@ from tests.support import SHARED, get_shared_file
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
-
-# TensorRT for RTX builds engines without a GPU. With one, the real TensorRT is under test.
-if not has_gpu():
-    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1"
+HAS_REAL_GPU = has_gpu()  # before any test installs the fake
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not has_gpu():
+    if item.get_closest_marker("gpu") and not HAS_REAL_GPU:
         pytest.skip("needs an NVIDIA GPU")
 
 

@@ -10,6 +10,8 @@ from click.testing import CliRunner
 from scipy.ndimage import gaussian_filter
 
 from fidnet_runtime import Backend, ModelInfo
+from fidnet_runtime.backends.gpu import has_gpu
+from fidnet_runtime.backends.tensorrt.library import RTX_LIBRARY, STANDARD_LIBRARY, load_library
 from fidnet_runtime.cli import main
 from fidnet_runtime.io import open_cube
 
@@ -20,6 +22,12 @@ needs_tensorrt = pytest.mark.skipif(
     not any(map(importlib.util.find_spec, ("tensorrt", "tensorrt_rtx"))),
     reason="TensorRT has no build for this platform",
 )
+
+
+def load_real_tensorrt():
+    """Return TensorRT for RTX, which builds without a GPU, unless standard TensorRT can build."""
+    is_standard = has_gpu() and importlib.util.find_spec(STANDARD_LIBRARY)
+    return load_library(STANDARD_LIBRARY if is_standard else RTX_LIBRARY)
 
 
 def assert_plain_engine(path):

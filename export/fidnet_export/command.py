@@ -13,8 +13,8 @@ from fidnet_runtime.export_api import (
     ModelFile,
     check_destination,
     describe_missing_builder,
+    export_engine,
     read_exported_file,
-    write_engine_file,
 )
 from fidnet_runtime.training_api import PATH, Command, require_extra
 
@@ -83,4 +83,4 @@ def main(
         stale = f"{engine_path} is from an earlier export. " if engine_path.exists() else ""
         click.echo(f"{stale}No engine was built: {problem}")
     else:
-        click.echo(write_engine_file(read_exported_file(output), engine_path))
+        click.echo(export_engine(read_exported_file(output), engine_path))

@@ -31,7 +31,7 @@ def export_model(
         graph, info = quantize_model(graph, tiles, info.domain), replace(info, precision="int8")
     metadata = to_metadata(info, create_probe(network)) | describe_network(info).to_metadata()
     onnx.helper.set_model_props(graph, metadata)
-    model = ModelFile.parse(graph.SerializeToString(), str(path))
+    model = ModelFile.parse(graph.SerializeToString(), path)
     parity = verify_model(model)
     with write_atomically(path) as temporary_path:
         temporary_path.write_bytes(model.content)

@@ -23,7 +23,7 @@ class SumLines(nn.Module):
     def forward(
         self, filled: Tensor, row_pooling: Tensor, column_pooling: Tensor
     ) -> tuple[Tensor, Tensor]:
-        column_sums = (row_pooling @ filled.flatten(1)).reshape(-1, *filled.shape[1:])
+        column_sums = (row_pooling.T @ filled.flatten(1)).reshape(-1, *filled.shape[1:])
         return column_sums, filled @ column_pooling.T
 
 

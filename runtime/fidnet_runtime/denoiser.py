@@ -204,7 +204,9 @@ class Denoiser:
             name: allocate_array(values, dtype=ANNOTATION_DTYPES[name]) for name in names
         }
         top = 0
-        chunks = split_row_chunks(cube.shape) if self.processor.may_use_gpu else [np.s_[:, :]]
+        chunks = (
+            split_row_chunks(cube.shape) if self.processor.engines.may_use_gpu else [np.s_[:, :]]
+        )
         blocks = (self.processor.upload_block(cube[chunk]) for chunk in chunks)
         for rows in self.processor.create_run(user_layout, annotate=bool(names))(blocks):
             findings.add(rows.diagnostics)

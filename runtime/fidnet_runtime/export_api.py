@@ -1,12 +1,8 @@
 """What the package `fidnet_export` uses of the runtime, besides `training_api`."""
 
 from fidnet_runtime.backends import open_unchecked
-from fidnet_runtime.backends.engine_file import (
-    ENGINE_SUFFIXES,
-    describe_missing_builder,
-    write_engine_file,
-)
 from fidnet_runtime.backends.onnxruntime import open_cpu_session
+from fidnet_runtime.backends.tensorrt.export import describe_missing_builder, export_engine
 from fidnet_runtime.bands.scaling import UNIT_LIMIT
 from fidnet_runtime.calibration.camera_file import Camera
 from fidnet_runtime.core.atomic import check_destination
@@ -23,6 +19,7 @@ from fidnet_runtime.model.camera_graph import (
     select_probe_samples,
 )
 from fidnet_runtime.model.contract import Contract, TensorContract
+from fidnet_runtime.model.engine_file import ENGINE_SUFFIXES
 from fidnet_runtime.model.file import INPUT_NAME, OUTPUT_NAME, ModelFile, Probe, to_metadata
 from fidnet_runtime.model.graphs import GRAPH_DIRECTORY, GRAPHS, get_dtype, resolve_shape
 from fidnet_runtime.model.tile_rules import round_up
@@ -51,6 +48,7 @@ __all__ = [
     "create_pipeline",
     "create_probe_input",
     "describe_missing_builder",
+    "export_engine",
     "get_dtype",
     "open_cpu_session",
     "open_cube",
@@ -61,5 +59,4 @@ __all__ = [
     "round_up",
     "select_probe_samples",
     "to_metadata",
-    "write_engine_file",
 ]

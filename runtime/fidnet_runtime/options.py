@@ -16,21 +16,21 @@ _RESULT_FIELDS = ("tile", "overlap", "plain", "destripe", "keep_noise", "saturat
 class DenoiserOptions:
     """`Denoiser` documents each field."""
 
-    model: str | PathLike[str] | Backend | None
-    backend: str | None
-    tile: int | None
-    overlap: int | None
-    plain: bool
-    destripe: bool
-    keep_noise: float | None
-    threads: int | None
-    memory_mb: float | None
-    device: str
-    dark: Reference | None
-    white: Reference | None
-    bad_pixels: Reference | None
-    saturation: float | None
-    camera: str | PathLike[str] | None
+    model: str | PathLike[str] | Backend | None = None
+    backend: str | None = None
+    tile: int | None = None
+    overlap: int | None = None
+    plain: bool = False
+    destripe: bool = True
+    keep_noise: float | None = None
+    threads: int | None = None
+    memory_mb: float | None = None
+    device: str = "auto"
+    dark: Reference | None = None
+    white: Reference | None = None
+    bad_pixels: Reference | None = None
+    saturation: float | None = None
+    camera: str | PathLike[str] | None = None
 
     def resolve_paths(self) -> "DenoiserOptions":
         """Return these options with absolute paths, for a process in another directory."""

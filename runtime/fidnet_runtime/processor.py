@@ -1,17 +1,15 @@
 """Denoises blocks of rows: owns the engines, the calibration and the pipeline."""
 
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
-from fidnet_runtime.backends import Backend, gpu, open_backend
-from fidnet_runtime.backends.base import open_cpu_graphs
-from fidnet_runtime.backends.device_selection import check_device, open_gpu_graphs
+from fidnet_runtime.backends import Backend
 from fidnet_runtime.backends.graph_engine import GraphEngine
 from fidnet_runtime.calibration.acquisition import UNKNOWN_ACQUISITION, Acquisition, Scan
 from fidnet_runtime.calibration.calibration import Calibration, Calibrator
@@ -25,16 +23,19 @@ from fidnet_runtime.core.devices import copy_rows, is_on_gpu, match_device, to_h
 from fidnet_runtime.core.errors import FIDNetError, InputError
 from fidnet_runtime.core.quality import QualityFlag
 from fidnet_runtime.core.resources import Resources, choose_default_memory_mb, count_cpu_cores
+from fidnet_runtime.engines import Engines, Progress
 from fidnet_runtime.findings import Findings
 from fidnet_runtime.inference.tile_layout import build_tile_indices
 from fidnet_runtime.model.file import DEFAULT_MODEL, ModelFile
+from fidnet_runtime.model.tile_rules import MAX_BANDS_PER_TILE, round_up
 from fidnet_runtime.options import DenoiserOptions
 from fidnet_runtime.pipeline.components import MAX_SECTION_SIDE, ComponentPipeline
 from fidnet_runtime.pipeline.selection import create_pipeline
-from fidnet_runtime.streaming.online import OnlineDenoiser
+from fidnet_runtime.streaming.online import OnlineDenoiser, count_max_section_rows
 from fidnet_runtime.tiling.rows import RowQueue
 from fidnet_runtime.tiling.sections import Rows, process_sections
 from fidnet_runtime.tiling.tiles import Tiling
+from fidnet_runtime.tiling.windows import compute_max_length
 
 _Run = Callable[[Iterable[Array]], Iterator[Rows[Findings]]]
 ANNOTATION_DTYPES = {"uncertainty": "f4", "quality_mask": "u1"}
@@ -43,75 +44,75 @@ ANNOTATION_DTYPES = {"uncertainty": "f4", "quality_mask": "u1"}
 class RowProcessor:
     """What arrays, streams and files share. All its blocks are (bands, rows, columns)."""
 
-    def __init__(self, options: DenoiserOptions, wait: bool) -> None:
-        model = options.model
-        backend = options.backend
-        device = options.device
-        camera = options.camera
-        self.options = options
-        check_device(device)
-        self.may_use_gpu = device == "gpu" or (device == "auto" and gpu.has_gpu())
+    def __init__(self, options: DenoiserOptions, wait: bool, progress: Progress = iter) -> None:
+        model, camera, self.options = options.model, options.camera, options
         threads = count_cpu_cores() if options.threads is None else options.threads
         memory_mb = (
             choose_default_memory_mb(threads) if options.memory_mb is None else options.memory_mb
         )
-        self._resources = Resources(threads, memory_mb)
-        self._owns_backend, self.is_closed = not isinstance(model, Backend), False
-        self._backend_future: Future[Backend] = Future()
+        self.resources = Resources(threads, memory_mb)
+        self.is_closed = False
         if not isinstance(model, Backend):
             path = Path(DEFAULT_MODEL if model is None or str(model) == "default" else model)
-            file = ModelFile.read(path)
-            self.model_name = f"{path.name} (SHA-256 {file.digest[:16]})"
-            self.files, info = [path], file.info
-        elif backend is not None:
+            source: ModelFile | Backend = (file := ModelFile.read(path))
+            self.model_name, self.files = f"{path.name} (SHA-256 {file.digest[:16]})", [path]
+        elif options.backend is not None:
             raise InputError("the model is already a backend; drop the backend argument")
         else:
-            self.model_name, self.files, info = model.description, [], model.info
+            source, self.model_name, self.files = model, model.description, []
         self._references = References.create(
             options.dark, options.white, options.bad_pixels, options.saturation
         )
-        self._camera = None if camera is None else Camera.read(Path(camera))
+        self.camera = None if camera is None else Camera.read(Path(camera))
         self.files += self._references.files if self._references else []
         if camera is not None:
             self.files.append(Path(camera))
         self.pipeline = create_pipeline(
-            Tiling(info, options.tile, options.overlap),
+            tiling := Tiling(source.info, options.tile, options.overlap),
             plain=options.plain,
             destripe=options.destripe,
             keep_noise=options.keep_noise,
         )
-        if isinstance(model, Backend):
-            self._backend_future.set_result(model)
-        elif wait:
-            self._backend_future.set_result(open_backend(file, backend, self._resources))
-        else:
-            pool = ThreadPoolExecutor(1)
-            self._backend_future = pool.submit(open_backend, file, backend, self._resources)
-            pool.shutdown(wait=False)
-        if wait:
-            _ = self.graph_engine
+        self.engines = Engines(
+            source, options.backend, options.device, tiling, self.resources, wait, progress
+        )
 
     @property
     def backend(self) -> Backend:
-        return self._backend_future.result()
+        return self.engines.backend
 
-    @cached_property
+    @property
     def graph_engine(self) -> GraphEngine:
-        is_required = self.options.device == "gpu"
-        prefers_gpu = self.may_use_gpu and (is_required or self.backend.on_gpu)
-        if prefers_gpu and (engine := open_gpu_graphs(self.backend, is_required)):
-            return engine
-        if self._owns_backend:  # the first cube need not wait for the network's engine
-            return open_cpu_graphs(self._resources.threads)
-        return self.backend.open_host_graphs(self._resources.threads)
+        return self.engines.graphs
 
     def close(self) -> None:
         """Free the engine. A backend that was passed in stays open."""
         self.is_closed = True
-        if (engine := vars(self).get("graph_engine")) and not engine.on_gpu:
-            engine.close()
-        if self._owns_backend and not self._backend_future.exception():
-            self.backend.close()
+        self.engines.close()
+
+    def prepare_engines(
+        self, band_count: int, column_count: int, is_online: bool, row_count: int = 0
+    ) -> None:
+        """Build and check the GPU's engines for frames of this size, unless they are loaded.
+
+        Args:
+            is_online: the rows are denoised with a delay, so a section spans the whole frame.
+            row_count: the height of such a section, if it is not a stream's.
+        """
+        tiling, info = self.pipeline.tiling, self.pipeline.tiling.info
+        height = compute_max_length(self.pipeline.sections.choose_height(band_count, column_count))
+        tile_shape = (info.training_bands, tiling.max_side, tiling.max_side)
+        if info.domain == "bands":  # its tiles shrink to fit a section
+            sides = (
+                min(tiling.max_side, round_up(size, info.size_multiple))
+                for size in (height, column_count)
+            )
+            tile_shape = (min(band_count, MAX_BANDS_PER_TILE), next(sides), next(sides))
+        section_shape = (band_count, 1, 1)
+        if is_online or self.camera or self.is_calibrated:  # graphs then run on whole frames
+            row_count = row_count or count_max_section_rows(band_count, column_count, info)
+            section_shape = (band_count, row_count, column_count)
+        self.engines.prepare(section_shape, tile_shape)
 
     def denoise_rows(
         self,
@@ -129,12 +130,12 @@ class RowProcessor:
     @property
     def is_calibrated(self) -> bool:
         """Whether results are calibrated, and so no longer in the unit of the input."""
-        return bool(self._references or (self._camera and self._camera.calibration))
+        return bool(self._references or (self.camera and self.camera.calibration))
 
     def get_calibration(self, scan: Scan) -> Calibration | None:
         if self._references:
             return self._references.get_calibration(scan)
-        calibration = self._camera.calibration if self._camera else None
+        calibration = self.camera.calibration if self.camera else None
         return calibration and calibration.scale_to_exposure(scan.acquisition.exposure)
 
     def get_component_pipeline(self) -> ComponentPipeline:
@@ -142,15 +143,6 @@ class RowProcessor:
         if not (isinstance(self.pipeline, ComponentPipeline) and self.pipeline.destripe):
             raise InputError("a delay or a camera file needs a model of components, and destriping")
         return self.pipeline
-
-    def _create_online_denoiser(self, delay: int | None, annotate: bool) -> OnlineDenoiser:
-        if delay is not None and (not isinstance(delay, int | np.integer) or delay < 0):
-            raise InputError(f"`delay` must be a row count of 0 or more, got {delay}")
-        pipeline = replace(self.get_component_pipeline(), annotate=annotate)
-        parameters = self._camera.parameters if self._camera else None
-        return OnlineDenoiser(
-            pipeline, self.graph_engine, self.run_network, delay and int(delay), parameters
-        )
 
     def create_run(
         self,
@@ -165,41 +157,7 @@ class RowProcessor:
         """
         if self.is_closed:
             raise InputError("this Denoiser is closed; make another")
-        pipeline = self.pipeline
-        if annotate:
-            if not isinstance(pipeline, ComponentPipeline):
-                raise InputError("an uncertainty or a quality mask needs a model of components")
-            pipeline = replace(pipeline, annotate=True)
-        denoise: _Run = partial(
-            process_sections,
-            create_task=pipeline.start_run(lambda: self.graph_engine, self.run_network),
-            rules=self.pipeline.sections,
-            resources=self._resources,
-        )
-        if delay is not None or self._camera:
-            denoise = self._create_online_denoiser(delay, annotate).run
-        calibrate: Calibrator | None = None  # the first block tells the frame's shape
-
-        def prepare_block(block: Array) -> Array:
-            nonlocal calibrate
-            check_size(block.shape)
-            if self._camera:
-                self._camera.check_shape(block.shape)
-            scan = Scan(len(block), block.shape[2], layout, acquisition)
-            if calibrate is None and (calibration := self.get_calibration(scan)):
-                calibrate = Calibrator(calibration, self.graph_engine)
-            return calibrate(block) if calibrate else block
-
-        def mark_bad_pixels(rows: Rows[Findings]) -> Rows[Findings]:
-            self._backend_future.result()  # an engine that did not open must fail blank cubes too
-            if calibrate:
-                for window, findings in rows.diagnostics:
-                    calibrate.calibration.mark_findings(findings, window.columns.slice)
-            if annotate:
-                _complete_quality_mask(rows, calibrate.calibration if calibrate else None)
-            return rows
-
-        return lambda blocks: map(mark_bad_pixels, denoise(map(prepare_block, blocks)))
+        return Run(self, layout, delay, annotate, acquisition)
 
     def run_from_host(self, run: _Run, blocks: Iterable[Array]) -> Iterator[Rows[Findings]]:
         """Run on `blocks`, and return the rows to the host if they came from there."""
@@ -223,27 +181,96 @@ class RowProcessor:
         return map(download_rows, run(map(upload_copy, blocks)))
 
     def upload_block(self, block: Array) -> Array:
-        needs_upload = self.may_use_gpu and self.graph_engine.on_gpu and not is_on_gpu(block)
+        needs_upload = (
+            self.engines.may_use_gpu and self.graph_engine.on_gpu and not is_on_gpu(block)
+        )
         return upload_rows(block) if needs_upload else block
 
     def warm_up(self, row_count: int, column_count: int) -> None:
         """Queue a tile of such a cube's shape behind the engine's start-up, if unfinished."""
         pipeline = self.pipeline
-        if self._backend_future.done() or not isinstance(pipeline, ComponentPipeline):
+        if not isinstance(pipeline, ComponentPipeline):
             return
         shape = min(row_count, MAX_SECTION_SIDE), min(column_count, MAX_SECTION_SIDE)
-        tile_shape = build_tile_indices(pipeline.tiling, shape, (1, 1))[0].shape[1:]
 
-        def run_blank_tile(_: object) -> None:
+        def run_blank_tile() -> None:
+            tile_shape = build_tile_indices(pipeline.tiling, shape, (1, 1))[0].shape[1:]
             with suppress(FIDNetError, MemoryError):  # the cube's own tiles will raise it again
                 self.run_network(
                     np.zeros((1, pipeline.tiling.info.training_bands, *tile_shape), "f4")
                 )
 
-        self._backend_future.add_done_callback(run_blank_tile)
+        self.engines.call_when_open(run_blank_tile)
 
     def run_network(self, tiles: Array) -> Array:
         return self.backend.run(tiles)
+
+
+class Run:
+    """The state of one cube or stream. Its first block selects the engines and the calibration."""
+
+    def __init__(
+        self,
+        processor: RowProcessor,
+        layout: str | None,
+        delay: int | None,
+        annotate: bool,
+        acquisition: Acquisition,
+    ) -> None:
+        self._processor, self._layout, self._acquisition = processor, layout, acquisition
+        self._delay, self._annotate, self._pipeline = delay, annotate, processor.pipeline
+        if delay is not None and (not isinstance(delay, int | np.integer) or delay < 0):
+            raise InputError(f"`delay` must be a row count of 0 or more, got {delay}")
+        if annotate:
+            if not isinstance(self._pipeline, ComponentPipeline):
+                raise InputError("an uncertainty or a quality mask needs a model of components")
+            self._pipeline = replace(self._pipeline, annotate=True)
+        self._is_online = delay is not None or processor.camera is not None
+        if self._is_online:
+            processor.get_component_pipeline()
+        self._denoise: _Run | None = None
+        self._calibrator: Calibrator | None = None
+
+    def __call__(self, blocks: Iterable[Array]) -> Iterator[Rows[Findings]]:
+        blocks = iter(blocks)
+        if (first := next(blocks, None)) is None:
+            return
+        self._denoise = self._denoise or self._start(first.shape)
+        blocks = chain([first], blocks)
+        del first
+        calibrated = map(self._calibrator, blocks) if self._calibrator else blocks
+        yield from map(self._mark_calibration, self._denoise(calibrated))
+
+    def _start(self, shape: tuple[int, ...]) -> _Run:
+        processor, pipeline, camera = self._processor, self._pipeline, self._processor.camera
+        check_size(shape)
+        if camera:
+            camera.check_shape(shape)
+        band_count, _, column_count = shape
+        scan = Scan(band_count, column_count, self._layout, self._acquisition)
+        calibration = processor.get_calibration(scan)
+        processor.prepare_engines(band_count, column_count, self._is_online)
+        engine, network = processor.graph_engine, processor.run_network
+        self._calibrator = Calibrator(calibration, engine) if calibration else None
+        if self._is_online and isinstance(pipeline, ComponentPipeline):
+            delay, parameters = self._delay and int(self._delay), camera and camera.parameters
+            return OnlineDenoiser(pipeline, engine, network, delay, parameters or None).run
+        return partial(
+            process_sections,
+            create_task=pipeline.start_run(lambda: engine, network),
+            rules=pipeline.sections,
+            resources=processor.resources,
+        )
+
+    def _mark_calibration(self, rows: Rows[Findings]) -> Rows[Findings]:
+        _ = self._processor.backend  # an engine that did not open must fail blank cubes too
+        calibration = self._calibrator.calibration if self._calibrator else None
+        if calibration:
+            for window, findings in rows.diagnostics:
+                calibration.mark_findings(findings, window.columns.slice)
+        if self._annotate:
+            _complete_quality_mask(rows, calibration)
+        return rows
 
 
 def get_annotation(rows: Rows[Findings], name: str) -> Array:

@@ -48,9 +48,11 @@ def test_file_is_self_contained_and_describes_itself(exports, network, run_pytor
     model = ModelFile.read(path)
     assert sorted(file.name for file in path.parent.iterdir()) == [
         "best.engine",
+        "best.engine.json",
         "best.onnx",
         "best.pt",
         "full.engine",
+        "full.engine.json",
         "full.onnx",
     ]
     assert (model.info.precision, model.info.size_multiple) == (precision, 4)

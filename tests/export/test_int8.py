@@ -9,10 +9,16 @@ from onnx.numpy_helper import to_array
 from fidnet_export import exporter
 from fidnet_export.command import main
 from fidnet_runtime import Denoiser
-from fidnet_runtime.backends.engine import ShapeProfile, build_engine
+from fidnet_runtime.backends.tensorrt.network import derive_network_profile
 from fidnet_runtime.model.file import DEFAULT_MODEL, ModelFile
 from fidnet_runtime.model.onnx_message import convert_for_cpu
-from tests.support import add_white_noise, assert_input_error, compute_psnr, generate_landscape
+from tests.support import (
+    add_white_noise,
+    assert_input_error,
+    compute_psnr,
+    generate_landscape,
+    load_real_tensorrt,
+)
 
 
 def export_int8(path, *cubes):
@@ -67,7 +73,12 @@ def test_the_file_is_symmetric_and_tensorrt_builds_it(quantised):
     assert all(point.dtype == np.int8 and not point.any() for point in zero_points)
     if any(map(importlib.util.find_spec, ("tensorrt", "tensorrt_rtx"))):
         model = ModelFile.read(quantised)
-        assert build_engine(model, ShapeProfile.create_default(model.info))[1:4] == b"trt"
+        assert (
+            load_real_tensorrt().build_engine(model.content, derive_network_profile(model.info))[
+                1:4
+            ]
+            == b"trt"
+        )
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from fidnet_runtime import processor, survey_file
+from fidnet_runtime import engines, survey_file
 from tests.support import (
     add_white_noise,
     assert_input_error,
@@ -119,8 +119,8 @@ def test_a_batch_loads_once_skips_what_is_done_and_survives_a_bad_file(monkeypat
     save_envi("a.img", NOISY)
     Path("b.npy").write_bytes(b"damaged")
     np.save("c.npy", NOISY)
-    opened, open_backend = [], processor.open_backend
-    monkeypatch.setattr(processor, "open_backend", lambda *a: opened.append(1) or open_backend(*a))
+    opened, open_backend = [], engines.open_backend
+    monkeypatch.setattr(engines, "open_backend", lambda *a: opened.append(1) or open_backend(*a))
     arguments = ("denoise", "a.hdr", "a.img", "b.npy", "c.npy", "--out-dir", "clean")
     result = run_fidnet(*arguments)
     assert (result.exit_code, len(opened)) == (1, 1)

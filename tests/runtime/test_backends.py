@@ -67,7 +67,7 @@ def test_a_named_backend_never_falls_back(model, name):
 def test_cuda_that_is_listed_but_does_not_load_is_an_error(model, monkeypatch):
     library = onnxruntime_backend.onnxruntime
     monkeypatch.setattr(library, "get_available_providers", lambda: ["CUDAExecutionProvider"])
-    monkeypatch.setattr(onnxruntime_backend, "find_gpu", lambda: Gpu("Orin", (8, 7)))
+    monkeypatch.setattr(onnxruntime_backend, "find_gpu", lambda: Gpu("Orin", "8.7", 2**33, "12.6"))
     with pytest.raises(BackendError, match="could not load CUDA"):
         open_backend(model, "cuda")
 

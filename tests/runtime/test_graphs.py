@@ -11,13 +11,14 @@ from fidnet.pipeline import MODULES
 from fidnet.pipeline.engine import TorchGraphs
 from fidnet.pipeline.spatial import MAX_NETWORK_INPUT, TileFilters, rotate_components, rotate_tiles
 from fidnet_runtime import BackendError, Denoiser, InputError
-from fidnet_runtime.backends import gpu, graph_engine
+from fidnet_runtime.backends import graph_engine
 from fidnet_runtime.backends.base import open_cpu_graphs
 from fidnet_runtime.inference.tile_layout import build_tile_indices, round_to_cells
 from fidnet_runtime.model.file import DEFAULT_MODEL
 from fidnet_runtime.model.graphs import GRAPH_DIRECTORY, GRAPHS, read_graph
 from fidnet_runtime.tiling.tiles import Tiling
 from tests.degradations import DEGRADATIONS
+from tests.fake_gpu import install_fake_gpu
 from tests.support import FunctionBackend, add_white_noise, compute_psnr, generate_landscape
 from tests.tensorrt_operators import find_unsupported_nodes
 
@@ -67,11 +68,11 @@ def test_the_bundled_graphs_match_their_pytorch_source(default, monkeypatch):
     clean = generate_landscape(50, 46, 30)
     for options in ({}, {"dark": np.zeros((46, 30)), "bad_pixels": [(3, 4)]}):
         denoiser = Denoiser(default.backend, threads=1, **options)
-        denoiser.processor.graph_engine = engine
+        denoiser.processor.engines._host_graphs = engine
         for degrade in DEGRADATIONS if not options else list(DEGRADATIONS)[:1]:
             denoiser.run(degrade(clean, np.random.default_rng(0))[0].astype("f4"), uncertainty=True)
     unreferenced = Denoiser(default.backend, threads=1)
-    unreferenced.processor.graph_engine = engine
+    unreferenced.processor.engines._host_graphs = engine
     unreferenced(add_white_noise(generate_landscape(120, 115, 5), 0.02))
     assert compared_names == GRAPHS.keys()
 
@@ -82,7 +83,7 @@ def test_block_sizes_and_skipped_rows_change_nothing(default, monkeypatch):
     expected = default(noisy)
     monkeypatch.setattr(graph_engine, "CPU_BLOCK_SAMPLE_COUNT", 1)
     monkeypatch.setattr(graph_engine, "MIN_CPU_BLOCK_TILE_COUNT", 1)
-    monkeypatch.setattr(graph_engine.GraphEngine, "skips_rows", False)
+    monkeypatch.setattr(graph_engine.GraphEngine, "is_traced", True)  # which skips no row
     assert compute_psnr(np.nan_to_num(default(noisy)), np.nan_to_num(expected)) > 70
 
 
@@ -111,13 +112,13 @@ def test_the_rotation_loses_nothing_and_bounds_any_contrast():
     assert extreme.abs().max() < MAX_NETWORK_INPUT
 
 
-def test_graphs_that_fail_on_the_gpu_fall_back_or_raise(default, monkeypatch, caplog):
-    monkeypatch.setattr(gpu, "has_gpu", lambda: True)
+def test_graphs_that_fail_on_the_gpu_fall_back_or_raise(default, caplog):
     backend = FunctionBackend(np.copy, default.backend.info)
     backend.on_gpu = True
-    assert Denoiser(backend).description.endswith("for the network alone")
-    assert "Only the network runs on the GPU" in caplog.text
-    with pytest.raises(BackendError, match="cannot work on the GPU"):
-        Denoiser(backend, device="gpu")
+    with install_fake_gpu():
+        assert Denoiser(backend).description.endswith("for the network alone")
+        assert "Only the network runs on the GPU" in caplog.text
+        with pytest.raises(BackendError, match="does not run on a GPU"):
+            Denoiser(backend, device="gpu")
     with pytest.raises(InputError, match="auto, cpu, gpu"):
         Denoiser(device="tpu")

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fidnet_runtime import BackendError, Denoiser
-from fidnet_runtime.backends import diagnosis, open_backend, run_self_check
+from fidnet_runtime import BackendError, Denoiser, diagnosis
+from fidnet_runtime.backends import open_backend, run_self_check
 from fidnet_runtime.backends.gpu import has_gpu
 from fidnet_runtime.backends.onnxruntime import CpuBackend
 from fidnet_runtime.model.file import DEFAULT_MODEL, ModelFile
@@ -29,7 +29,9 @@ without_gpu = pytest.mark.skipif(has_gpu(), reason="tests what happens without a
 )
 def test_the_threshold_suits_the_precision(precision, parity, passes):
     model = replace(MODEL, info=replace(MODEL.info, precision="fp32"))
-    backend = FunctionBackend(lambda _: model.probe.expected_output + 10 ** (-parity / 20))
+    backend = FunctionBackend(
+        lambda _: model.probe.expected_output + 10 ** (-parity / 20), model.info
+    )
     backend.precision = precision
     if passes:
         assert run_self_check(backend, model) == pytest.approx(parity, abs=0.01)

@@ -3,11 +3,14 @@
 import importlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
-from fidnet_runtime.backends.base import Backend
+from fidnet_runtime.backends.base import Backend, get_min_parity_db
 from fidnet_runtime.backends.gpu import has_gpu
+from fidnet_runtime.core.arrays import Array
 from fidnet_runtime.core.errors import (
     BackendError,
     FIDNetError,
@@ -15,6 +18,7 @@ from fidnet_runtime.core.errors import (
     summarize_error,
 )
 from fidnet_runtime.core.resources import Resources
+from fidnet_runtime.model.camera_graph import CameraGraphFile, ExportedFile
 from fidnet_runtime.model.file import ModelFile
 
 __all__ = ["BACKEND_NAMES", "Backend", "open_backend", "open_unchecked", "run_self_check"]
@@ -26,31 +30,37 @@ os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 
 # Fastest first.
 _CLASSES = {
-    "tensorrt": ("tensorrt", "TensorRTBackend"),
+    "tensorrt": ("tensorrt.network", "TensorRTBackend"),
     "cuda": ("onnxruntime", "CudaBackend"),
     "openvino": ("openvino", "OpenVINOBackend"),
     "onnxruntime": ("onnxruntime", "CpuBackend"),
 }
 _GPU_BACKENDS = ("tensorrt", "cuda")
 BACKEND_NAMES = tuple(_CLASSES)
-# In dB. Export demands 80, 50 and 35, and a correct bf16 run can be as low as 48.
-_MIN_PARITY_DB = {"fp32": 65, "fp16": 45, "bf16": 40, "int8": 32}
 
 
 def open_backend(
-    model: ModelFile, name: str | None = None, resources: Resources | None = None
+    model: ModelFile,
+    name: str | None = None,
+    resources: Resources | None = None,
+    verify: Callable[[Backend], None] = lambda _: None,
 ) -> Backend:
-    """Open the backend `name`, or if that is None, the fastest one that passes its self-check."""
+    """Open the backend `name`, or if that is None, the fastest one that passes its self-check.
+
+    Args:
+        verify: a further check after the probe, which fails by raising BackendError.
+    """
+    name = name or ("tensorrt" if model.engine_target else None)
     *preferred, last = _list_candidates() if name is None else [name]
     for candidate in preferred:
         try:
-            return _open_checked(model, candidate, resources)
+            return _open_checked(model, candidate, resources, verify)
         except BackendError as error:
             # An unused GPU deserves a warning. A missing OpenVINO, as on Arm, does not.
             is_expected = isinstance(error.__cause__, ImportError) and candidate == "openvino"
             level = logging.DEBUG if is_expected else logging.WARNING
             logger.log(level, "%s. Trying the next backend.", error)
-    return _open_checked(model, last, resources)
+    return _open_checked(model, last, resources, verify)
 
 
 def _list_candidates() -> list[str]:
@@ -58,10 +68,13 @@ def _list_candidates() -> list[str]:
     return [name for name in BACKEND_NAMES if name not in unavailable]
 
 
-def _open_checked(model: ModelFile, name: str, resources: Resources | None) -> Backend:
+def _open_checked(
+    model: ModelFile, name: str, resources: Resources | None, verify: Callable[[Backend], None]
+) -> Backend:
     backend = open_unchecked(model, name, resources)
     try:
         run_self_check(backend, model)
+        verify(backend)
     except BackendError as error:
         backend.close()
         raise BackendError(f"cannot use {name}: {error}") from error
@@ -79,8 +92,7 @@ def run_self_check(backend: Backend, model: ModelFile) -> float:
         if output.shape == model.probe.expected_output.shape
         else 0.0
     )
-    minimum = min(_MIN_PARITY_DB[backend.precision], _MIN_PARITY_DB[model.info.precision])
-    if parity < minimum:
+    if parity < (minimum := get_min_parity_db(backend)):
         raise BackendError(
             f"{backend.description} failed its self-check, at {parity:.0f} dB of the {minimum} "
             "needed; try another `backend`, or export the model again"
@@ -89,14 +101,30 @@ def run_self_check(backend: Backend, model: ModelFile) -> float:
 
 
 def open_unchecked(model: ModelFile, name: str, resources: Resources | None = None) -> Backend:
-    if name not in _CLASSES:
-        raise BackendError(f"unknown backend {name!r}; choose from {', '.join(BACKEND_NAMES)}")
-    module, class_name = _CLASSES[name]
     with report_loading_errors(name):
-        backend: Backend = getattr(importlib.import_module(f"{__name__}.{module}"), class_name)(
-            model, resources or Resources()
-        )
+        backend: Backend = _import_backend_class(model, name)(model, resources or Resources())
     return backend
+
+
+def check_camera_graph(graph: CameraGraphFile, name: str) -> tuple[Callable[[], Array], str, float]:
+    """Run a camera's probe on the backend `name`, or raise BackendError.
+
+    Returns:
+        A function that runs the probe again, the engine's description, and the parity in dB.
+    """
+    with report_loading_errors(name):
+        run_graph, description = _import_backend_class(graph, name).open_camera_graph(graph)
+        run_probe = partial(run_graph, graph.create_input())
+        return run_probe, description, graph.check_output(run_probe(), description)
+
+
+def _import_backend_class(exported: ExportedFile, name: str) -> Any:
+    if name not in _CLASSES:
+        raise BackendError(f"the backend is unknown; choose from {', '.join(BACKEND_NAMES)}")
+    if exported.engine_target and name != "tensorrt":
+        raise BackendError("the model is a TensorRT engine; give its .onnx file as `model`")
+    module, class_name = _CLASSES[name]
+    return getattr(importlib.import_module(f"{__name__}.{module}"), class_name)
 
 
 @contextmanager

@@ -15,11 +15,15 @@ from fidnet_runtime.core.errors import (
     translate_engine_errors,
 )
 from fidnet_runtime.core.resources import Resources
+from fidnet_runtime.model.camera_graph import CameraGraphFile
 from fidnet_runtime.model.file import ModelInfo
+from fidnet_runtime.model.graphs import Shape
 from fidnet_runtime.model.tile_rules import TileRules
 
 MAX_BATCH_SIZE = 48  # tiles; a whole section of components
 _LIVE_TENSOR_COUNT = 3  # of the widest size
+# Export demands 80, 50 and 35 dB, and a correct bf16 run can be as low as 48.
+_MIN_PARITY_DB = {"fp32": 65, "fp16": 45, "bf16": 40, "int8": 32}
 
 
 def open_cpu_graphs(thread_count: int) -> GraphEngine:
@@ -49,6 +53,15 @@ class Backend(ABC):
         if engine := vars(self).pop("device_graphs", None):
             engine.close()
 
+    @classmethod
+    def open_camera_graph(cls, graph: CameraGraphFile) -> tuple[Callable[[Array], Array], str]:
+        """Return a function from `raw` to `clean` on the host, and its engine's description."""
+        raise BackendError(f"{cls.__name__} does not run a camera's graph")
+
+    def prepare(self, tile_shape: Shape) -> str:
+        """Build what tiles of up to (bands, rows, columns) need, and return that build's digest."""
+        return self.description
+
     def open_host_graphs(self, thread_count: int) -> GraphEngine:
         """Return a new engine for the pipeline's graphs on the CPU."""
         return open_cpu_graphs(thread_count)
@@ -73,6 +86,11 @@ class Backend(ABC):
                     "near 0 to 1, so drop `plain`, or try an FP32 model or another `backend`"
                 )
             return np.asarray(outputs, like=tiles)
+
+
+def get_min_parity_db(backend: Backend) -> int:
+    """Return the parity with PyTorch that the coarser of its and its model's precision reaches."""
+    return min(_MIN_PARITY_DB[backend.precision], _MIN_PARITY_DB[backend.info.precision])
 
 
 def _estimate_working_bytes(tiles: Array, info: ModelInfo) -> int:
@@ -103,7 +121,10 @@ def balance_batch_size(count: int, maximum: int) -> int:
 
 
 def run_in_batches(tiles: Array, size: int, infer: Callable[[Array, Array], None]) -> Array:
-    """Call `infer(inputs, outputs)` for each batch. Padding gives all batches one shape."""
+    """Call `infer(inputs, outputs)` for each batch. Padding gives all batches one shape.
+
+    `infer` must have read its inputs when it returns, since the padded copy is then freed.
+    """
     padding_count = -len(tiles) % size
     padded = (
         np.concatenate([tiles, np.zeros((padding_count, *tiles.shape[1:]), "f4", like=tiles)])

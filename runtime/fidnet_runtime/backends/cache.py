@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 Loaded = TypeVar("Loaded")
 _DIGEST_BYTES = 32
-_MAX_ENTRY_COUNT = 64
+_MAX_ENTRY_COUNT = 256
 _SHARED_WRITE_BITS = stat.S_IWGRP | stat.S_IWOTH
 
 
@@ -39,6 +39,11 @@ def _iterate_directories(category: str) -> Iterator[Path]:
     with suppress(OSError):
         user = os.getuid() if hasattr(os, "getuid") else "user"
         yield from _filter_private(Path(tempfile.gettempdir(), f"fidnet-{category}-{user}"))
+
+
+def find_cache_directory(category: str) -> Path | None:
+    """Return the directory that new entries go to, or None if none is writable."""
+    return next((path for path in _iterate_directories(category) if os.access(path, os.W_OK)), None)
 
 
 def _filter_private(directory: Path) -> Iterator[Path]:

@@ -11,9 +11,7 @@ from fidnet_runtime.core.errors import BackendError
 
 _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
-_NO_GPU_MESSAGE = (
-    "no NVIDIA GPU was found; check the driver with nvidia-smi, or choose a CPU backend"
-)
+_NO_GPU_MESSAGE = "no NVIDIA GPU was found; check the driver with nvidia-smi"
 CUDA_REMEDY = (
     "with driver 580 or later, run pip uninstall -y onnxruntime onnxruntime-gpu && "
     "pip install 'onnxruntime-gpu[cuda,cudnn]'"
@@ -22,8 +20,12 @@ CUDA_REMEDY = (
 
 @dataclass(frozen=True)
 class Gpu:
+    """`capability` is the compute capability, and `cuda_version` the driver's."""
+
     name: str
-    compute_capability: tuple[int, int]
+    capability: str
+    memory_bytes: int
+    cuda_version: str
 
 
 def find_gpu() -> Gpu:
@@ -32,18 +34,23 @@ def find_gpu() -> Gpu:
         driver = ctypes.CDLL(_DRIVER)
     except OSError as error:
         raise BackendError(_NO_GPU_MESSAGE) from error
-    device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
-    name = ctypes.create_string_buffer(256)
+    device, major, minor, version = (ctypes.c_int() for _ in range(4))
+    name, memory_bytes = ctypes.create_string_buffer(256), ctypes.c_size_t()
     failed = (
         driver.cuInit(0)
         or driver.cuDeviceGet(ctypes.byref(device), 0)
         or driver.cuDeviceGetName(name, len(name), device)
         or driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
         or driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
+        or driver.cuDeviceTotalMem_v2(ctypes.byref(memory_bytes), device)
+        or driver.cuDriverGetVersion(ctypes.byref(version))
     )
     if failed:
         raise BackendError(_NO_GPU_MESSAGE)
-    return Gpu(name.value.decode(), (major.value, minor.value))
+    cuda_version = f"{version.value // 1000}.{version.value % 1000 // 10}"
+    return Gpu(
+        name.value.decode(), f"{major.value}.{minor.value}", memory_bytes.value, cuda_version
+    )
 
 
 def has_gpu() -> bool:

@@ -20,7 +20,7 @@ from fidnet_runtime.core.errors import (
 from fidnet_runtime.model.graphs import (
     CELL_SIDE,
     GRAPHS,
-    Axes,
+    AxisRanges,
     GraphSignature,
     get_dtype,
     resolve_shape,
@@ -28,7 +28,8 @@ from fidnet_runtime.model.graphs import (
 
 Tensors = dict[str, Array]
 
-MAX_GPU_BLOCK_SIZES = {"rows": 96, "tiles": 64}
+# Of a block's largest tensor. A graph's scratch memory is up to about 15 times that, or 1 GB.
+GPU_BLOCK_ELEMENT_COUNT = 18_000_000
 CPU_BLOCK_SAMPLE_COUNT = 200_000  # a block's temporaries then stay in the cache
 MIN_CPU_BLOCK_TILE_COUNT = 4
 
@@ -55,11 +56,6 @@ class GraphEngine(ABC):
         self._thread_count, self._task_ids = thread_count, set[int]()
         self._pool = ThreadPoolExecutor(thread_count) if thread_count > 1 else None
 
-    @property
-    def skips_rows(self) -> bool:
-        """Whether the host reads outputs to skip rows, which is faster only on a CPU."""
-        return not (self.on_gpu or self.is_traced)
-
     @contextmanager
     def occupy_thread(self) -> Iterator[None]:
         """Mark the calling thread as busy, so that other runs schedule no blocks on its core."""
@@ -77,6 +73,10 @@ class GraphEngine(ABC):
             self._pool.shutdown(wait=False)
         self._pool = None
 
+    def prepare(self, name: str, ranges: AxisRanges) -> str:
+        """Build the graph `name` for axes within `ranges`, and return the digest of that build."""
+        return name
+
     @abstractmethod
     def _execute(self, name: str, calls: Sequence[GraphCall]) -> None:
         """Run the graph `name` once for each call, and return when its outputs are written."""
@@ -91,35 +91,33 @@ class GraphEngine(ABC):
         signature = GRAPHS[name]
         inputs = {key: self.to_device(tensors[key], get_dtype(key)) for key in signature.inputs}
         sizes = signature.bind_axes({key: array.shape for key, array in inputs.items()})
-        blocks, like = self._split_blocks(signature, sizes), next(iter(inputs.values()))
-        outputs, sum_names = {}, set()
+        blocks, like = self._split_blocks(name, sizes), next(iter(inputs.values()))
+        divisors, outputs = signature.block_divisors, {}
+        sum_names = signature.outputs.keys() - divisors if signature.split_axis else set()
         for key, axes in signature.outputs.items():
-            shape = resolve_shape(axes, sizes)
-            if signature.split_axis and _get_block_divisor(axes, signature) is None:
-                shape = (len(blocks), *shape)
-                sum_names.add(key)
-            outputs[key] = allocate_array(like, shape)
-
-        def select_block(arrays: Tensors, declared: Mapping[str, Axes], index: int) -> Tensors:
-            selected = dict(arrays)
-            for key, array in arrays.items():
-                if divisor := _get_block_divisor(declared[key], signature):
-                    start, stop = blocks[index]
-                    selected[key] = array[start // divisor : stop // divisor]
-                elif arrays is outputs and key in sum_names:
-                    selected[key] = array[index]
-            return selected
-
-        calls = [
-            GraphCall(
-                select_block(inputs, signature.inputs, index),
-                select_block(outputs, signature.outputs, index),
+            block_axis = (len(blocks),) if key in sum_names else ()
+            outputs[key] = allocate_array(like, (*block_axis, *resolve_shape(axes, sizes)))
+        calls, halo_outputs = [], []
+        for index, (start, stop) in enumerate(blocks):
+            first, last = max(0, start - signature.halo), min(blocks[-1][1], stop + signature.halo)
+            call = GraphCall(
+                dict(inputs), outputs | {key: outputs[key][index] for key in sum_names}
             )
-            for index in range(len(blocks))
-        ]
+            for key, divisor in divisors.items():
+                if key in inputs:
+                    call.inputs[key] = inputs[key][first // divisor : last // divisor]
+                    continue
+                call.outputs[key] = target = outputs[key][start // divisor : stop // divisor]
+                if last - first > stop - start:
+                    shape = ((last - first) // divisor, *target.shape[1:])
+                    call.outputs[key] = padded = allocate_array(like, shape)
+                    halo_outputs.append((target, padded[(start - first) // divisor :]))
+            calls.append(call)
         synchronize_device(like)
         with translate_engine_errors(f"the graph {name}", "try another `backend`"):
             self._execute_in_parallel(name, calls)
+        for target, padded in halo_outputs:
+            target[...] = padded[: len(target)]
         return outputs | {key: to_host(outputs[key]).sum(axis=0, dtype=float) for key in sum_names}
 
     def to_device(self, array: Array, dtype: str = "float32") -> Array:
@@ -129,22 +127,24 @@ class GraphEngine(ABC):
         array = np.ascontiguousarray(to_host(array), dtype)
         return import_cupy().asarray(array) if self.on_gpu else array
 
-    def _split_blocks(
-        self, signature: GraphSignature, sizes: dict[str, int]
-    ) -> list[tuple[int, int]]:
+    def _split_blocks(self, name: str, sizes: Mapping[str, int]) -> list[tuple[int, int]]:
         """Return the start and stop of each block. They do not depend on the thread count."""
-        if signature.split_axis is None:
+        if (axis := GRAPHS[name].split_axis) is None:
             return [(0, 0)]
+        step = self._choose_block_size(name, sizes)
+        return [(start, min(start + step, sizes[axis])) for start in range(0, sizes[axis], step)]
+
+    def _choose_block_size(self, name: str, sizes: Mapping[str, int]) -> int:
+        signature = GRAPHS[name]
         if self.on_gpu:
-            step = MAX_GPU_BLOCK_SIZES[signature.split_axis]
-        elif signature.split_axis == "tiles":
+            return choose_gpu_block_size(signature, sizes)
+        if signature.split_axis == "tiles":
             tile_size = sizes["height"] * sizes["width"] * sizes["spatial"]
-            step = max(MIN_CPU_BLOCK_TILE_COUNT, CPU_BLOCK_SAMPLE_COUNT // tile_size)
-        else:
-            row_size = sizes["columns"] * max(sizes["bands"], sizes.get("components", 0))
-            step = CELL_SIDE * max(1, CPU_BLOCK_SAMPLE_COUNT // (CELL_SIDE * row_size))
-        size = sizes[signature.split_axis]
-        return [(start, min(start + step, size)) for start in range(0, size, step)]
+            return max(MIN_CPU_BLOCK_TILE_COUNT, CPU_BLOCK_SAMPLE_COUNT // tile_size)
+        if not signature.is_split_on_cpu:
+            return sizes["rows"]
+        row_size = sizes["columns"] * max(sizes["bands"], sizes.get("components", 0))
+        return CELL_SIDE * max(1, CPU_BLOCK_SAMPLE_COUNT // (CELL_SIDE * row_size))
 
     def _execute_in_parallel(self, name: str, calls: list[GraphCall]) -> None:
         free_count = self._thread_count - len(self._task_ids - {threading.get_ident()})
@@ -159,8 +159,11 @@ class GraphEngine(ABC):
             future.result()
 
 
-def _get_block_divisor(axes: Axes, signature: GraphSignature) -> int | None:
-    """Return how many steps of the split axis one step of a tensor's first axis spans, if any."""
-    if axes[0] == signature.split_axis:
-        return 1
-    return CELL_SIDE if (axes[0], signature.split_axis) == ("cell_rows", "rows") else None
+def choose_gpu_block_size(signature: GraphSignature, sizes: Mapping[str, int]) -> int:
+    """Return the length along the split axis at which the largest tensor fills a GPU's block."""
+    tensors, unit = {**signature.inputs, **signature.outputs}, signature.block_unit
+    unit_size = max(
+        math.prod(resolve_shape(tensors[name][1:], sizes)) * unit // divisor
+        for name, divisor in signature.block_divisors.items()
+    )
+    return unit * max(1, GPU_BLOCK_ELEMENT_COUNT // unit_size)

@@ -1,6 +1,7 @@
 """ONNX Runtime, on the CPU or on CUDA."""
 
 import io
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from functools import cached_property, lru_cache, partial
@@ -28,7 +29,9 @@ from fidnet_runtime.core.arrays import Array
 from fidnet_runtime.core.devices import synchronize_device
 from fidnet_runtime.core.errors import BackendError
 from fidnet_runtime.core.resources import Resources
+from fidnet_runtime.model.camera_graph import CAMERA_INPUT_NAME, CameraGraphFile
 from fidnet_runtime.model.file import INPUT_NAME, OUTPUT_NAME, ModelFile
+from fidnet_runtime.model.graphs import Shape
 from fidnet_runtime.model.onnx_message import convert_for_cpu
 
 
@@ -61,6 +64,11 @@ class CpuBackend(Backend):
         self.description = "onnxruntime (CPU, fp32)"
         self._session = lru_cache(2)(partial(open_cpu_session, convert_for_cpu(model.content)))
 
+    @classmethod
+    def open_camera_graph(cls, graph: CameraGraphFile) -> tuple[Callable[[Array], Array], str]:
+        session = open_cpu_session(convert_for_cpu(graph.content))
+        return partial(_run_camera_graph, session), "onnxruntime (CPU, fp32)"
+
     def close(self) -> None:
         super().close()
         self._session.cache_clear()
@@ -84,6 +92,14 @@ class CudaBackend(Backend):
         self.precision = model.info.precision
         self.description = f"cuda ({find_gpu().name}, {model.info.precision})"
 
+    @classmethod
+    def open_camera_graph(cls, graph: CameraGraphFile) -> tuple[Callable[[Array], Array], str]:
+        session = open_cuda_session(graph.content)
+        return partial(_run_camera_graph, session), f"cuda ({find_gpu().name})"
+
+    def prepare(self, tile_shape: Shape) -> str:
+        return f"cuda {onnxruntime.__version__}"
+
     @cached_property
     def device_graphs(self) -> GraphEngine:
         return OnnxRuntimeGraphs(on_gpu=True)
@@ -91,6 +107,10 @@ class CudaBackend(Backend):
     def _run(self, tiles: Array) -> Array:
         size = choose_gpu_batch_size(tiles, self.info, self._resources)
         return run_in_batches(tiles, size, partial(_infer, self._session))
+
+
+def _run_camera_graph(session: onnxruntime.InferenceSession, raw: Array) -> Array:
+    return np.asarray(session.run(None, {CAMERA_INPUT_NAME: raw})[0])
 
 
 def _infer(session: onnxruntime.InferenceSession, tiles: Any, outputs: Any) -> None:

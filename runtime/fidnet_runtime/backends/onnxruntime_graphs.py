@@ -1,5 +1,6 @@
 """The pipeline's graphs on ONNX Runtime, on the CPU or on CUDA."""
 
+import hashlib
 import threading
 from collections.abc import Sequence
 from functools import cache
@@ -9,7 +10,7 @@ import onnxruntime
 
 from fidnet_runtime.backends.graph_engine import GraphCall, GraphEngine
 from fidnet_runtime.core.devices import get_address, is_on_gpu
-from fidnet_runtime.model.graphs import read_graph
+from fidnet_runtime.model.graphs import AxisRanges, read_graph
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 CUDA_PROVIDERS = [(CUDA_PROVIDER, {"use_tf32": "0"})]  # TF32 keeps 10 bits, which is too few
@@ -44,6 +45,14 @@ class OnnxRuntimeGraphs(GraphEngine):
         super().__init__(thread_count)
         self.on_gpu, self._lock = on_gpu, threading.Lock()
         self._sessions: dict[str, onnxruntime.InferenceSession] = {}
+
+    def prepare(self, name: str, ranges: AxisRanges) -> str:
+        self._load_graph(name)
+        return hashlib.sha256(read_graph(name)).hexdigest()
+
+    def close(self) -> None:
+        super().close()
+        self._sessions.clear()
 
     def _load_graph(self, name: str) -> onnxruntime.InferenceSession:
         with self._lock:

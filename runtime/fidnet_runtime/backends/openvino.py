@@ -3,6 +3,7 @@
 import io
 import threading
 from collections import deque
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +13,7 @@ from fidnet_runtime.backends.base import Backend, count_cpu_workers
 from fidnet_runtime.backends.cache import load_or_build
 from fidnet_runtime.core.arrays import Array
 from fidnet_runtime.core.resources import Resources
+from fidnet_runtime.model.camera_graph import CameraGraphFile
 from fidnet_runtime.model.file import ModelFile
 from fidnet_runtime.model.onnx_message import convert_for_cpu
 from fidnet_runtime.model.tile_rules import TileRules
@@ -30,12 +32,6 @@ def read_graph(content: bytes) -> openvino.Model:
     return reader.convert(reader.load(io.BytesIO(convert_for_cpu(content))))
 
 
-def compile_fp32_graph(content: bytes) -> openvino.CompiledModel:
-    return openvino.Core().compile_model(
-        read_graph(content), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
-    )
-
-
 class OpenVINOBackend(Backend):
     def __init__(self, model: ModelFile, resources: Resources) -> None:
         self.info, self._model, self._resources = model.info, model, resources
@@ -50,6 +46,12 @@ class OpenVINOBackend(Backend):
         self._lock = threading.Lock()
         is_small = TileRules.from_info(self.info).has_few_shapes
         self._max_shape_count = _MAX_SMALL_SHAPE_COUNT if is_small else _MAX_LARGE_SHAPE_COUNT
+
+    @classmethod
+    def open_camera_graph(cls, graph: CameraGraphFile) -> tuple[Callable[[Array], Array], str]:
+        settings = {"INFERENCE_PRECISION_HINT": "f32"}
+        compiled = openvino.Core().compile_model(read_graph(graph.content), "CPU", settings)
+        return lambda raw: np.asarray(compiled(raw)[0]), "openvino (CPU, fp32)"
 
     def close(self) -> None:
         super().close()

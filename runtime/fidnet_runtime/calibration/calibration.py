@@ -13,6 +13,7 @@ from fidnet_runtime.core.devices import is_on_gpu, to_device, to_host
 from fidnet_runtime.core.nodata import copy_with_nan
 from fidnet_runtime.findings import Findings
 
+CALIBRATION_GRAPH_NAMES = ("count_maxima", "calibrate")
 _MAX_COLUMN_DISTANCE = 2  # a wider gap would be filled with a guess
 _MIN_PEAK_COUNT = 8  # noise ties this many samples at a row's highest value once in 10^8 rows
 # Of converters with 8 to 16 bits, and of those whose counts are shifted to fill 16 bits.

@@ -63,8 +63,6 @@ class Command(click.Command):
             logger = logging.getLogger(package)
             logger.handlers = [_StderrHandler()]
             logger.setLevel(logging.INFO)
-        # Polygraphy logs each error that it raises, and ours already quotes it.
-        logging.getLogger("Polygraphy").handlers = [logging.NullHandler()]
         try:
             return super().invoke(ctx)
         except (FIDNetError, OSError) as error:

@@ -3,20 +3,17 @@
 import json
 import platform
 import sys
-from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 
 import click
 
-from fidnet_runtime.backends import open_backend
-from fidnet_runtime.backends.device_selection import open_gpu_graphs
-from fidnet_runtime.backends.gpu import find_gpu, has_gpu
+from fidnet_runtime.backends.gpu import find_gpu
 from fidnet_runtime.cli.base import Command
 from fidnet_runtime.cli.options import JSON, MODEL
 from fidnet_runtime.core.errors import BackendError
 from fidnet_runtime.core.resources import count_cpu_cores
-from fidnet_runtime.model.file import DEFAULT_MODEL, ModelFile
+from fidnet_runtime.model.file import DEFAULT_MODEL
 from fidnet_runtime.version import VERSION
 
 
@@ -24,21 +21,19 @@ from fidnet_runtime.version import VERSION
 @MODEL
 @JSON
 def doctor(model: Path | None, as_json: bool) -> None:
-    """Try every backend: its parity and speed on the model's probe, or what would fix it."""
+    """Try every backend: the check and the time of each engine, or what would fix it."""
     # Imported here, or every command would start later.
-    from fidnet_runtime.backends.diagnosis import diagnose_backends
+    from fidnet_runtime.diagnosis import diagnose_backends
     from fidnet_runtime.model.camera_graph import read_exported_file
 
-    diagnoses = diagnose_backends(file := read_exported_file(model or DEFAULT_MODEL))
+    diagnoses = diagnose_backends(read_exported_file(model or DEFAULT_MODEL))
     default = next((diagnosis.name for diagnosis in diagnoses if not diagnosis.problem), None)
     metadata = {
         "fidnet": VERSION,
         "python": platform.python_version(),
+        "system": platform.platform(),
         "cpu": f"{platform.machine()}, {count_cpu_cores()} cores",
         "gpu": _describe_gpu(),
-        "gpu_arrays": _check_gpu_graphs(file)
-        if has_gpu() and isinstance(file, ModelFile)
-        else None,
         "default": default,
     }
     if as_json:
@@ -53,23 +48,19 @@ def doctor(model: Path | None, as_json: bool) -> None:
             result = f"{diagnosis.device}: {diagnosis.parity_db} dB parity, "
             result += f"{diagnosis.probe_ms} ms on the probe"
             versions = ", ".join(map(" ".join, diagnosis.versions.items())) or "not installed"
+            engines = diagnosis.pipeline.engines if diagnosis.pipeline else []
             lines = [
                 f"unusable: {diagnosis.problem}" if diagnosis.problem else result,
                 versions,
                 diagnosis.warning,
+                *(
+                    f"{check.name:20}{check.problem or 'passed'}, {check.milliseconds} ms"
+                    for check in engines
+                ),
             ]
             click.echo(f"\n{diagnosis.name:13}" + f"\n{'':13}".join(filter(None, lines)))
     if default is None:
         sys.exit(1)
-
-
-def _check_gpu_graphs(model: ModelFile) -> str:
-    try:
-        with closing(open_backend(model)) as backend:
-            open_gpu_graphs(backend, is_required=True)
-    except BackendError as error:
-        return str(error)
-    return "the graphs passed their self-check on CuPy's buffers"
 
 
 def _describe_gpu() -> str | None:
@@ -77,4 +68,7 @@ def _describe_gpu() -> str | None:
         gpu = find_gpu()
     except BackendError:
         return None
-    return f"{gpu.name}, compute capability {'.'.join(map(str, gpu.compute_capability))}"
+    return (
+        f"{gpu.name}, compute capability {gpu.capability}, {gpu.memory_bytes / 2**30:.1f} GiB, "
+        f"driver for CUDA {gpu.cuda_version}"
+    )

@@ -6,16 +6,16 @@ from typing import Any, TypeVar
 import click
 
 from fidnet_runtime.backends import BACKEND_NAMES
-from fidnet_runtime.backends.device_selection import DEVICES
 from fidnet_runtime.cli.base import PATH
 from fidnet_runtime.core.arrays import LAYOUTS
+from fidnet_runtime.engines import DEVICES
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
 OVERWRITE = click.option("--overwrite", is_flag=True, help="Replace outputs that exist.")
 JSON = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 MODEL = click.option(
-    "--model", type=PATH, help="An .onnx file from fidnet-export [default: the bundled model]."
+    "--model", type=PATH, help="An .onnx or .engine file from fidnet-export [default: bundled]."
 )
 BACKEND = click.option(
     "--backend",
@@ -23,8 +23,9 @@ BACKEND = click.option(
     help="Use this engine or fail [default: fastest].",
 )
 TILE = click.option("--tile", type=int, help="Longest side of a tile [default: suits the model].")
-
-
+OVERLAP = click.option(
+    "--overlap", type=int, help="Minimum overlap of tiles [default: suits the model]."
+)
 DTYPE_CHOICE = click.Choice(
     [f"{kind}int{bits}" for bits in (8, 16, 32, 64) for kind in ("u", "")] + ["float32", "float64"]
 )
@@ -101,9 +102,7 @@ denoiser_options = _combine_options(
         help="More lets more cores work [default: 500 a core, within a quarter of the memory].",
     ),
     TILE,
-    click.option(
-        "--overlap", type=int, help="Minimum overlap of tiles [default: suits the model]."
-    ),
+    OVERLAP,
     click.option(
         "--plain", is_flag=True, help="For a model of bands: its own output on the raw values."
     ),

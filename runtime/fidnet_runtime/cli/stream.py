@@ -80,10 +80,12 @@ def stream(
     check_size((bands, 1, columns))
     shape = (columns, bands) if layout == "hwb" else (bands, columns)
     pause_seconds = flush_after or (math.inf if delay is None else DEFAULT_FLUSH_SECONDS)
-    reader, log = RowReader(shape, layout.index("b") - 1, np.dtype(dtype)), _StatusLog(as_json)
+    log = _StatusLog(as_json)
     with ExitStack() as exit_stack:
-        signal_numbers = exit_stack.enter_context(_defer_signals(reader.request_stop))
         denoiser = exit_stack.enter_context(Denoiser(**settings))
+        denoiser.processor.prepare_engines(bands, columns, is_online=delay is not None)
+        reader = RowReader(shape, layout.index("b") - 1, np.dtype(dtype))
+        signal_numbers = exit_stack.enter_context(_defer_signals(reader.request_stop))
         if denoiser.processor.is_calibrated and np.dtype(out_dtype).kind != "f":
             raise InputError("calibrated values need a float type; drop --out-dtype")
         if calibration := denoiser.processor.get_calibration(Scan(bands, columns, layout)):

@@ -42,9 +42,10 @@ def refine_unconverged_pixels(engine: GraphEngine, state: Tensors, parameters: T
     for name in ("filled", "weight"):
         state[name][rows[:, 1::3], :, columns[:, 1::3]] = tensors[name][..., 1::3].swapaxes(1, 2)
     gained = to_host(tensors["weight"] - first_weight)[..., 1::3].swapaxes(1, 2)
-    state["row_weight_sums"] = np.array(to_host(state["row_weight_sums"]))
+    row_weight_sums = np.array(to_host(state["row_weight_sums"]))
     np.add.at(
-        state["row_weight_sums"],
+        row_weight_sums,
         index // change.shape[1],
         gained.reshape(-1, gained.shape[2])[: len(index)],
     )
+    state["row_weight_sums"] = engine.to_device(row_weight_sums)

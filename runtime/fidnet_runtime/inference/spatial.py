@@ -66,6 +66,9 @@ class SpatialDenoiser:
             source_pixels: the flat index of the pixel that substitutes for each one in the tiles.
         """
         pixels = encoded.reshape(-1, encoded.shape[2])
+        spatial_count = count_spatial_components(self.subspace, self.tiling.info.training_bands)
+        if pixels.shape[1] > spatial_count + 3:  # the other components are not tiled
+            pixels = np.concatenate([pixels[:, :spatial_count], pixels[:, -3:]], 1)
         noise_pixels, tile_index = self._estimate_noise(pixels, shape, self.tiling, source_pixels)
         noise_fraction = 1 / (self.subspace.variances / self.subspace.sigma**2).clip(1)
         rows = np.s_[len(encoded) - len(filled) :]

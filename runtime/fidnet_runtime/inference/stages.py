@@ -102,7 +102,7 @@ def repair_rows(
 ) -> RepairedRows:
     """Normalize the active bands' `values`, and run the E-steps, from `previous` if there is one.
 
-    On a CPU, rows that the E-step would not change are skipped.
+    Rows without a suspect sample are skipped, unless the run is traced.
     """
     inputs = {
         **vars(outliers),
@@ -117,7 +117,7 @@ def repair_rows(
         **inputs,
     )
     outputs |= {"filled": outputs["observed"], "weight": outputs["prior"]}
-    rows = _select_suspect_rows(outputs, outliers) if engine.skips_rows else None
+    rows = None if engine.is_traced else _select_suspect_rows(outputs, outliers)
     if rows is None or len(rows):
         start = outputs if previous is None else vars(previous)
         tensors = {name: outputs[name] for name in ("observed", "prior", "pixel_mask")}
@@ -141,7 +141,9 @@ def _select_suspect_rows(outputs: Tensors, outliers: OutlierParameters) -> Array
     """Return the rows with a large residual or a missing sample, or None if most rows do."""
     is_incomplete = outputs["row_weight_sums"].min(axis=1) < outputs["pixel_mask"].sum(axis=(1, 2))
     # A model without factors would predict missing samples by the center, which they already hold.
-    is_suspect = (outputs["outlier_score"] > 1) | (is_incomplete & outliers.synthesis.any())
+    is_suspect = to_host(
+        (outputs["outlier_score"] > 1) | (is_incomplete & bool(outliers.synthesis.any()))
+    )
     return None if is_suspect.mean() > 0.8 else np.flatnonzero(is_suspect)
 
 
@@ -153,6 +155,8 @@ def destripe_rows(
         return repaired
     row_count, band_count, column_count = repaired.filled.shape
     pattern = pattern or StripePattern(np.zeros((1, 1, 1)), np.zeros((1, band_count)))
+    if len(pattern.spectra) > band_count:  # the engines' profiles end there
+        pattern = StripePattern(pattern.images @ pattern.spectra, np.eye(band_count))
     images = np.zeros((row_count, len(pattern.spectra), column_count), np.float32)
     images[: pattern.images.shape[0], :, : pattern.images.shape[1]] = pattern.images.swapaxes(1, 2)
     outputs = engine.run(
@@ -185,10 +189,10 @@ def sum_lines(
         )
     )
     outputs = engine.run(
-        "sum_lines", filled=buffer, row_pooling=row_pooling, column_pooling=column_pooling
+        "sum_lines", filled=buffer, row_pooling=row_pooling.T, column_pooling=column_pooling
     )
     return [
-        to_host(outputs["column_sums"])[..., : shape[1]].swapaxes(0, 1),
+        outputs["column_sums"].astype("f4")[..., : shape[1]].swapaxes(0, 1),
         to_host(outputs["row_sums"])[: shape[0]].transpose(1, 2, 0),
     ]
 

@@ -63,6 +63,9 @@ def fit_camera(
                     "give cubes from one camera"
                 )
         pipeline = denoiser.processor.get_component_pipeline()
+        strip_count = _HISTORY_COUNT * count_history_rows(bands, columns) // _STRIP_ROW_COUNT
+        row_count = min(strip_count * _STRIP_ROW_COUNT, sum(source.shape[1] for source in sources))
+        denoiser.processor.prepare_engines(bands, columns, True, row_count)
         engine = denoiser.processor.graph_engine
         strips, calibrators = [], []
         for source in sources:
@@ -79,7 +82,6 @@ def fit_camera(
                 for top in range(0, source.shape[1], _STRIP_ROW_COUNT)
             ]
         upload: Callable[[Array], Array] = upload_rows if engine.on_gpu else np.asanyarray
-        strip_count = _HISTORY_COUNT * count_history_rows(bands, columns) // _STRIP_ROW_COUNT
         selected = (strips[index] for index in sample_evenly(len(strips), strip_count))
         samples = [convert(upload(masker.read(rows))) for convert, masker, rows in selected]
         section = Section.load(np.concatenate(samples, axis=1), engine)

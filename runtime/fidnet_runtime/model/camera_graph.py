@@ -1,6 +1,5 @@
 """The exported graph of a camera's whole job, and the probe by which an engine is checked."""
 
-import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 from fidnet_runtime.core.arrays import Array
 from fidnet_runtime.core.errors import BackendError, ModelError
 from fidnet_runtime.model.contract import CONTRACT_KEY
+from fidnet_runtime.model.engine_file import EngineTarget
 from fidnet_runtime.model.file import (
     CAMERA_VERSION_KEY,
     ModelFile,
@@ -71,10 +71,7 @@ class CameraGraphFile:
     content: bytes
     shape: tuple[int, ...]
     probe: CameraProbe
-
-    @property
-    def digest(self) -> str:
-        return hashlib.sha256(self.content).hexdigest()
+    engine_target: EngineTarget | None = None
 
     def create_input(self) -> Array:
         return create_probe_input(self.probe.row, self.probe.row_sigma, self.shape[0])
@@ -95,12 +92,12 @@ ExportedFile = ModelFile | CameraGraphFile
 def read_exported_file(path: Path) -> ExportedFile:
     """Return either kind of file that fidnet-export writes."""
     content = read_model_content(path)
-    with parse_metadata(content, str(path)) as metadata:
+    with parse_metadata(content, path) as (metadata, engine_target):
         if CAMERA_VERSION_KEY not in metadata:
-            return ModelFile.parse(content, str(path))
+            return ModelFile.parse(content, path)
         if (version := int(metadata[CAMERA_VERSION_KEY])) != FORMAT_VERSION:
             remedy = "upgrade fidnet" if version > FORMAT_VERSION else "export the camera again"
             raise ModelError(f"{path} has graph format {version}, not {FORMAT_VERSION}; {remedy}")
         arrays = {name: decode_array(metadata[key]) for name, key in PROBE_KEYS.items()}
         shape = tuple(json.loads(metadata[CONTRACT_KEY])["input"]["shape"])
-    return CameraGraphFile(content, shape, CameraProbe(**arrays))
+    return CameraGraphFile(content, shape, CameraProbe(**arrays), engine_target)

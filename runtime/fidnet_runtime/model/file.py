@@ -15,12 +15,14 @@ import numpy as np
 
 from fidnet_runtime.core.arrays import Float32Array
 from fidnet_runtime.core.errors import ModelError
+from fidnet_runtime.model.engine_file import ENGINE_SUFFIXES, EngineTarget, read_engine_description
 
 FORMAT_VERSION = 3
 DEFAULT_MODEL = Path(__file__).parents[1] / "bundled" / "default.onnx"
 INPUT_NAME, OUTPUT_NAME = "noisy", "denoised"
 CAMERA_VERSION_KEY = "fidnet.camera_graph_version"
 _REMEDY = "make one with fidnet-export --ckpt CHECKPOINT"
+_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
 _MAX_FILE_BYTES = 2**31  # protobuf's limit
 
 Precision = Literal["fp32", "fp16", "int8"]
@@ -79,9 +81,12 @@ class Probe:
 
 @dataclass(frozen=True)
 class ModelFile:
+    """`content` is an ONNX graph or, with an `engine_target`, a serialized TensorRT engine."""
+
     content: bytes
     info: ModelInfo
     probe: Probe
+    engine_target: EngineTarget | None = None
 
     @cached_property
     def digest(self) -> str:
@@ -89,22 +94,22 @@ class ModelFile:
 
     @classmethod
     def read(cls, path: Path) -> "ModelFile":
-        return cls.parse(read_model_content(path), str(path))
+        return cls.parse(read_model_content(path), path)
 
     @classmethod
-    def parse(cls, content: bytes, name: str) -> "ModelFile":
-        with parse_metadata(content, name) as metadata:
+    def parse(cls, content: bytes, path: Path) -> "ModelFile":
+        with parse_metadata(content, path) as (metadata, engine_target):
             if CAMERA_VERSION_KEY in metadata:
                 raise ModelError(
-                    f"{name} is a camera's whole job, for other programs; give its camera file "
+                    f"{path} is a camera's whole job, for other programs; give its camera file "
                     "to `camera` instead"
                 )
             if "fidnet.format_version" not in metadata:
-                raise ModelError(f"{name} has no FIDNet metadata; {_REMEDY}")
+                raise ModelError(f"{path} has no FIDNet metadata; {_REMEDY}")
             version = int(metadata["fidnet.format_version"])
             if version > FORMAT_VERSION:
                 raise ModelError(
-                    f"{name} has model format {version}, but this release reads up to "
+                    f"{path} has model format {version}, but this release reads up to "
                     f"{FORMAT_VERSION}; upgrade fidnet"
                 )
             info = ModelInfo(**json.loads(metadata["fidnet.info"]))
@@ -112,30 +117,40 @@ class ModelFile:
                 decode_array(metadata["fidnet.probe_noisy"]),
                 decode_array(metadata["fidnet.probe_answer"]),
             )
-        return cls(content, info, probe)
+        return cls(content, info, probe, engine_target)
 
 
 def read_model_content(path: Path) -> bytes:
     if not path.is_file():
         raise ModelError(f"there is no model file at {path}; check the path, or {_REMEDY}")
+    if path.suffix in _CHECKPOINT_SUFFIXES:
+        raise ModelError(f"{path} is a checkpoint; convert it with fidnet-export --ckpt {path}")
     if path.stat().st_size >= _MAX_FILE_BYTES:
         raise ModelError(f"{path} is too large to be an ONNX model; {_REMEDY}")
     return path.read_bytes()
 
 
 @contextmanager
-def parse_metadata(content: bytes, name: str) -> Iterator[dict[str, bytes]]:
-    """Yield an ONNX file's metadata. A failure to decode them in the block raises ModelError."""
+def parse_metadata(
+    content: bytes, path: Path
+) -> Iterator[tuple[dict[str, str], EngineTarget | None]]:
+    """Yield the metadata of an ONNX or engine file, and the target of an engine.
+
+    A failure to decode them in the block raises ModelError.
+    """
     # Imported here because training needs ModelInfo on machines that have no protobuf.
     from google.protobuf.message import DecodeError
 
     from fidnet_runtime.model.onnx_message import read_metadata
 
     try:
-        yield {key.decode(): value for key, value in read_metadata(content).items()}
+        if path.suffix in ENGINE_SUFFIXES or content[1:4] == b"trt":  # its magic tag
+            yield read_engine_description(path, content)
+        else:
+            yield read_metadata(content), None
     except (DecodeError, KeyError, TypeError, ValueError) as error:
         raise ModelError(
-            f"{name} is cut off, damaged or not an ONNX model; copy it again, or {_REMEDY}"
+            f"{path} is cut off, damaged or not an ONNX model; copy it again, or {_REMEDY}"
         ) from error
 
 
@@ -154,6 +169,6 @@ def encode_array(values: Float32Array) -> str:
     return base64.b64encode(buffer.getvalue()).decode()
 
 
-def decode_array(text: bytes) -> Float32Array:
+def decode_array(text: str) -> Float32Array:
     values: Float32Array = np.load(io.BytesIO(base64.b64decode(text)))
     return values

@@ -5,21 +5,28 @@ The export, the engines and the TensorRT profiles all derive from this table.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 GRAPH_DIRECTORY = Path(__file__).parents[1] / "bundled" / "graphs"
 CELL_SIDE = 4  # pixels; sections are padded to a multiple of this
 
 Axes = tuple[str, ...]
 Shape = tuple[int, ...]
+AxisRanges = Mapping[str, tuple[int, int, int]]  # the minimum, typical and maximum size
 
+# Each must grow with the axes that it depends on, or a profile's corners would not bound it.
 _DERIVED_AXES: dict[str, Callable[[Mapping[str, int]], int]] = {
     "cell_rows": lambda sizes: sizes["rows"] // CELL_SIDE,
     "cell_columns": lambda sizes: sizes["columns"] // CELL_SIDE,
+    "coarse_height": lambda sizes: max(2, sizes["height"] // CELL_SIDE),
+    "coarse_width": lambda sizes: max(2, sizes["width"] // CELL_SIDE),
     "detector_pixels": lambda sizes: sizes["columns"] * sizes["bands"],
     "channels": lambda sizes: sizes["components"] + 2,  # the residual energy and its expectation
-    "weak": lambda sizes: sizes["spatial"] - sizes["leading"],
-    "noise_channels": lambda sizes: sizes["spatial"] + 1,  # the noise level
+    "spatial": lambda sizes: sizes["leading"] + sizes["weak"],
+    "tile_channels": lambda sizes: sizes["leading"] + sizes["weak"] + 3,  # and the constant
+    "noise_channels": lambda sizes: sizes["leading"] + sizes["weak"] + 1,  # the noise level
 }
 
 
@@ -32,19 +39,44 @@ class GraphSignature:
     Attributes:
         split_axis: the graph may run on consecutive blocks of this leading axis. Outputs without
             that axis are then sums, which add up over the blocks.
+        halo: the rows beyond each end of a block that its outputs depend on, in whole cells.
+        is_split_on_cpu: False if blocks only bound a GPU's memory, and make a CPU no faster.
     """
 
     inputs: Mapping[str, Axes]
     outputs: Mapping[str, Axes]
     split_axis: str | None
+    halo: int = 0
+    is_split_on_cpu: bool = True
+
+    @property
+    def block_unit(self) -> int:
+        """What the start of a block is a multiple of."""
+        return CELL_SIDE if self.split_axis == "rows" else 1
+
+    @cached_property
+    def block_divisors(self) -> dict[str, int]:
+        """For each tensor that is split, how many steps of the split axis one of its own spans."""
+        divisors = {self.split_axis: 1} | ({"cell_rows": CELL_SIDE} if self.block_unit > 1 else {})
+        tensors = {**self.inputs, **self.outputs}
+        return {name: divisors[axes[0]] for name, axes in tensors.items() if axes[0] in divisors}
+
+    @property
+    def has_cells(self) -> bool:
+        return CELL_SIDE in self.block_divisors.values()
 
     def bind_axes(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
-        """Return the size of each input axis, given the shapes of the inputs."""
-        return {
+        """Return the size of each axis that the shapes of the inputs determine."""
+        sizes = {
             axis: size
             for name, axes in self.inputs.items()
             for axis, size in zip(axes, shapes[name], strict=True)
         }
+        if "cell_rows" in sizes:
+            sizes["rows"] = CELL_SIDE * sizes["cell_rows"]
+        if "spatial" in sizes:
+            sizes["weak"] = sizes["spatial"] - sizes["leading"]
+        return sizes
 
 
 def resolve_shape(axes: Axes, sizes: Mapping[str, int]) -> Shape:
@@ -62,7 +94,9 @@ def get_dtype(tensor_name: str) -> str:
     return "int32" if tensor_name.endswith("index") else "float32"
 
 
-def _define_graph(split_axis: str | None, inputs: str, outputs: str) -> GraphSignature:
+def _define_graph(
+    split_axis: str | None, inputs: str, outputs: str, **options: Any
+) -> GraphSignature:
     """Parse declarations of the form "name, name: axis axis; name: axis"."""
 
     def parse_tensors(text: str) -> dict[str, Axes]:
@@ -73,7 +107,7 @@ def _define_graph(split_axis: str | None, inputs: str, outputs: str) -> GraphSig
             for name in names.split(",")
         }
 
-    return GraphSignature(parse_tensors(inputs), parse_tensors(outputs), split_axis)
+    return GraphSignature(parse_tensors(inputs), parse_tensors(outputs), split_axis, **options)
 
 
 # Columns are the innermost axis, so that a cube of few bands fills vector registers too.
@@ -132,9 +166,10 @@ GRAPHS = {
         "rows", f"spectra: {_CUBE}; matrix: mixed_bands bands", "mixed: rows mixed_bands columns"
     ),
     "sum_lines": _define_graph(
-        None,
-        f"filled: {_CUBE}; row_pooling: row_segments rows; column_pooling: column_segments columns",
+        "rows",
+        f"filled: {_CUBE}; row_pooling: rows row_segments; column_pooling: column_segments columns",
         "column_sums: row_segments bands columns; row_sums: rows bands column_segments",
+        is_split_on_cpu=False,
     ),
     "sum_cells": _define_graph("rows", f"filled: {_CUBE}", f"cell_sums: {_CELLS} bands"),
     "encode": _define_graph(
@@ -146,8 +181,9 @@ GRAPHS = {
     ),
     "encode_tiles": _define_graph(
         "tiles",
-        f"""pixels: pixel_count channels; pixel_index: tiles height width; target_scale: spatial;
-        network_padding: network_depth leading; level_limit: 1; {_TILE_FILTERS}""",
+        f"""pixels: pixel_count tile_channels; pixel_index: tiles height width;
+        target_scale: spatial; network_padding: network_depth leading; level_limit: 1;
+        {_TILE_FILTERS}""",
         """network_input: tiles network_depth height width; weak_noise: tiles weak height width;
         rotation: tiles spatial spatial; level: tiles 1 height width""",
     ),
@@ -161,8 +197,8 @@ GRAPHS = {
     ),
     "pool_pixels": _define_graph(
         None,
-        "pixels: pixel_count channels; group_index: 4 group_count",
-        "pooled: group_count channels",
+        "pixels: pixel_count tile_channels; group_index: 4 group_count",
+        "pooled: group_count tile_channels",
     ),
     "merge_noise": _define_graph(
         None,
@@ -182,10 +218,12 @@ GRAPHS = {
         removed_energy: components; level_energy: 1""",
     ),
     "detect_signal": _define_graph(
-        None,
+        "rows",
         f"""cell_sums: {_CELLS} bands; cell_components: {_CELLS} components; cell_level: {_CELLS} 1;
         loadings: components bands; cell_scale, cell_floor: bands""",
         f"cell_signal: {_CELLS} bands",
+        halo=CELL_SIDE,
+        is_split_on_cpu=False,
     ),
     "decode": _define_graph(
         "rows",
@@ -199,9 +237,11 @@ GRAPHS = {
         f"output: {_CUBE}",
     ),
     "measure_activity": _define_graph(
-        None,
+        "rows",
         f"denoised: {_COMPONENTS}; level, pixel_mask: {_MAP}; inverse_energy: components",
         f"activity: {_COMPONENTS}; leverage: {_MAP}",
+        halo=CELL_SIDE,
+        is_split_on_cpu=False,
     ),
     "flag_samples": _define_graph(
         "rows",

@@ -42,10 +42,9 @@ def _create_model_class() -> Any:
     return message_factory.GetMessages([file])["Model"]
 
 
-def read_metadata(content: bytes) -> dict[bytes, bytes]:
-    return {
-        entry.key: entry.value for entry in _create_model_class().FromString(content).metadata_props
-    }
+def read_metadata(content: bytes) -> dict[str, str]:
+    entries = _create_model_class().FromString(content).metadata_props
+    return {entry.key.decode(): entry.value.decode() for entry in entries}
 
 
 def convert_for_cpu(content: bytes) -> bytes:

@@ -18,10 +18,12 @@ from fidnet_runtime.core.devices import match_device
 from fidnet_runtime.core.resources import one_blas_thread
 from fidnet_runtime.findings import COUNT_FIELDS, Findings
 from fidnet_runtime.inference.parameters import PipelineParameters
+from fidnet_runtime.model.file import ModelInfo
 from fidnet_runtime.model.graphs import CELL_SIDE
+from fidnet_runtime.model.tile_rules import round_up
 from fidnet_runtime.pipeline.components import ComponentPipeline
 from fidnet_runtime.pipeline.section import Section
-from fidnet_runtime.streaming.window import WindowDenoiser, WindowResult
+from fidnet_runtime.streaming.window import MIN_CONTEXT_ROWS, WindowDenoiser, WindowResult
 from fidnet_runtime.tiling.rows import RowQueue
 from fidnet_runtime.tiling.sections import Rows
 from fidnet_runtime.tiling.tiles import Predictor
@@ -38,6 +40,12 @@ LAG_PER_FITTED_ROW = 4.0  # fitting a row takes as long as denoising so many
 def count_history_rows(band_count: int, column_count: int) -> int:
     """Return how many rows the parameters are fitted to."""
     return int(np.clip(HISTORY_SAMPLE_COUNT // (band_count * column_count), *HISTORY_ROW_RANGE))
+
+
+def count_max_section_rows(band_count: int, column_count: int, info: ModelInfo) -> int:
+    """Return the most rows that a stream denoises at once, whatever its delay."""
+    window_height = round_up(MAX_DELAY_ROWS + 1 + MIN_CONTEXT_ROWS, info.size_multiple)
+    return max(count_history_rows(band_count, column_count), window_height)
 
 
 @dataclass(frozen=True)

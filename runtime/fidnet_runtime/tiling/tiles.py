@@ -73,7 +73,7 @@ class Tiling:
                 f"a tile of {self.tile} does not suit this model; "
                 f"use a positive multiple of {info.size_multiple}"
             )
-        self._uncut = self.rules.max_uncut_side if tile is None else tile
+        self.max_side = self.rules.max_uncut_side if tile is None else tile
         one_shape = self.rules.has_few_shapes
         self._cut_multiple = self.tile if one_shape else info.size_multiple
         self._pad_multiple = math.gcd(self.tile, SIDE_STEP) if one_shape else info.size_multiple
@@ -123,7 +123,7 @@ class Tiling:
 
         A cube that is short both ways is not worth another tile shape.
         """
-        return side > (self._uncut if max(shape[1:]) > self._uncut else self.tile)
+        return side > (self.max_side if max(shape[1:]) > self.max_side else self.tile)
 
     def get_padding(self, shape: tuple[int, ...]) -> list[int]:
         """Return the rows and columns to append. A side that is cut moves its last tile inwards."""

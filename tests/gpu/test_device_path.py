@@ -1,4 +1,4 @@
-"""The whole job on a GPU, through PyTorch and through ONNX Runtime's CUDA provider."""
+"""The whole job on a GPU: on TensorRT, CUDA and PyTorch with a card, and on the fake without."""
 
 import numpy as np
 import onnxruntime
@@ -12,20 +12,32 @@ from fidnet_runtime.backends import gpu, open_backend
 from fidnet_runtime.model.file import DEFAULT_MODEL, ModelFile
 from simulated_camera import SimulatedCamera
 from tests.degradations import DEGRADATIONS, compute_gain_db
+from tests.fake_gpu import install_fake_gpu
 from tests.support import ROOT, add_white_noise, generate_landscape
 
-pytestmark = pytest.mark.gpu
 CLEAN = generate_landscape(64, 72, 32)
 
 
-@pytest.fixture(scope="module", params=["pytorch", "cuda"])
+REAL_BACKENDS = [
+    pytest.param(name, marks=pytest.mark.gpu) for name in ("pytorch", "cuda", "tensorrt")
+]
+
+
+@pytest.fixture(scope="module", params=["fake", *REAL_BACKENDS])
 def backend(request):
-    if request.param == "pytorch":
+    model = ModelFile.read(DEFAULT_MODEL)
+    if request.param == "fake":
+        with install_fake_gpu():
+            yield Denoiser(backend="tensorrt").backend
+    elif request.param == "pytorch":
         torch.backends.cudnn.allow_tf32 = False
-        return TorchBackend(fidnet.load_checkpoint("default").cuda())
-    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
-        pytest.skip("needs onnxruntime-gpu")
-    return open_backend(ModelFile.read(DEFAULT_MODEL), "cuda")
+        yield TorchBackend(fidnet.load_checkpoint("default").cuda())
+    else:
+        if request.param == "tensorrt":
+            pytest.importorskip("tensorrt")
+        elif "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+            pytest.skip("needs onnxruntime-gpu")
+        yield open_backend(model, request.param)
 
 
 def create_denoisers(backend, **options):
@@ -42,6 +54,7 @@ def test_the_device_agrees_with_the_host(backend, degradation):
     assert gains[1] == pytest.approx(gains[0], abs=0.1)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("plain", [False, True])
 @pytest.mark.parametrize("bands", [2, 9])
 def test_a_network_of_bands_agrees_too(plain, bands):
@@ -121,6 +134,7 @@ def test_repeated_calls_on_several_threads_agree(backend):
         assert np.std(other - first) < 1e-4
 
 
+@pytest.mark.parametrize("backend", REAL_BACKENDS, indirect=True)
 def test_a_cuda_tensor_returns_a_cuda_tensor(backend):
     noisy = add_white_noise(CLEAN, 0.02)
     host, device = create_denoisers(backend)
