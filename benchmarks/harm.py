@@ -65,7 +65,7 @@ def score_scene(name: str, seed: int, denoise: Callable[[Array], Array]) -> Harm
 @click.command(cls=Command)
 @click.argument("names", nargs=-1, type=click.Choice(SCENES), metavar="[SCENE]...")
 @click.option("--seed", type=int, default=0, show_default=True)
-@click.option("--delay", type=int, help="Feed the rows through a stream, and require no gain.")
+@click.option("--delay", type=int, help="Feed the rows through a stream with this delay.")
 @SCENES_OPTION
 def main(
     names: tuple[str, ...], seed: int, delay: int | None, scene_directory: Path | None
@@ -77,7 +77,7 @@ def main(
 
     for name in names or SCENES:
         score = score_scene(name, seed, denoiser if delay is None else denoise_stream)
-        min_gain_db = MIN_GAIN_DB.get(name, -np.inf) if delay is None else -np.inf
+        min_gain_db = MIN_GAIN_DB.get(name, -np.inf)
         has_passed = score.excess <= 1 and score.gain_db >= min_gain_db
         rows.append(
             [name, f"{score.excess:.2f}", f"{score.gain_db:.1f}", "ok" if has_passed else "FAIL"]

@@ -9,7 +9,8 @@ import onnx
 ANY = None
 _REDUCTION = {"keepdims": ANY, "noop_with_empty_axes": 0}
 _WITHOUT_ATTRIBUTES = """Abs Add And Clip Cos Div Equal Expand Greater Less Log MatMul Max Min Mul
-Neg Or Pow Range Reciprocal Relu Round Sigmoid Sign Sin Slice Sqrt Squeeze Sub Unsqueeze Where"""
+Neg Not Or Pow Range Reciprocal Relu Round Sigmoid Sign Sin Slice Sqrt Squeeze Sub Unsqueeze
+Where"""
 # For each attribute, the only value that is allowed, or ANY.
 ATTRIBUTES = {name: {} for name in _WITHOUT_ATTRIBUTES.split()} | {
     "Cast": {"to": ANY},

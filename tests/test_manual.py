@@ -42,7 +42,9 @@ def test_links_lead_to_files_and_headings(page):
 
 def test_the_tutorial_quotes_the_sentences_of_the_verdict(default):
     def remove_numbers(sentences):
-        return [re.sub(r"[\d.,%-]+ ?", "", sentence) for sentence in sentences]
+        return [
+            re.sub(r" and \d+ more|[\d.,%-]+ ?", "", sentence).strip() for sentence in sentences
+        ]
 
     quoted = re.search(r"```text\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)[1]
     actual = default.run(load_demo_cube()).verdict

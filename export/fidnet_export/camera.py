@@ -24,8 +24,9 @@ from fidnet_runtime.export_api import (
     MIN_PARITY_DB,
     Camera,
     CameraProbe,
+    InputRows,
+    PipelineSequence,
     Tiling,
-    apply_parameters,
     create_probe_input,
     get_dtype,
     open_cpu_session,
@@ -39,14 +40,19 @@ from fidnet_runtime.training_api import Array, GraphCall, GraphEngine, write_ato
 class TracedGraphs(GraphEngine):
     """Calls the modules on tensors. NumPy inputs become constants of the traced graph."""
 
-    is_traced = True
+    is_traced, array_module = True, torch
 
     def run(self, name: str, /, **tensors: Any) -> dict[str, Any]:
-        inputs = {key: tensors[key] for key in GRAPHS[name].inputs}
-        for key, value in inputs.items():
-            if not isinstance(value, Tensor):
-                inputs[key] = torch.from_numpy(np.array(value, get_dtype(key), order="C"))
+        inputs = {key: self.to_device(tensors[key], get_dtype(key)) for key in GRAPHS[name].inputs}
         return dict(zip(GRAPHS[name].outputs, MODULES[name](**inputs), strict=True))
+
+    def to_device(self, array: Any, dtype: str = "float32") -> Any:
+        if isinstance(array, Tensor):
+            return array.to(getattr(torch, dtype))
+        return torch.from_numpy(np.array(array, dtype, order="C"))
+
+    def take(self, buffer: Any, index: Array, axis: int = 0) -> Any:
+        return buffer.index_select(axis, self.to_device(index, "int32"))
 
     def _execute(self, name: str, calls: Sequence[GraphCall]) -> None:
         raise TypeError("traced graphs have no buffers; call run")
@@ -70,15 +76,17 @@ class CameraGraph(nn.Module):
             values = calibration.apply(engine, values, np.full(row_count, calibration.saturation))
         padding = [round_to_cells(size) - size for size in (column_count, row_count)]
         values = functional.pad(values, (0, padding[0], 0, 0, 0, padding[1]), value=math.inf)
-        applied = apply_parameters(
-            engine,
-            self.network,
-            self._tiling,
-            values,
-            (row_count, column_count),
-            self._camera.parameters,
-        )
-        return torch.as_tensor(applied.output[:row_count, :, :column_count]).mT
+        is_valid, parameters = values.abs() < math.inf, self._camera.parameters
+        bounds: Any = [
+            torch.where(is_valid, values, math.inf).amin((0, 2)),
+            torch.where(is_valid, values, -math.inf).amax((0, 2)),
+        ]
+        pixel_mask: Any = is_valid.float().amax(1, True)
+        shape = row_count, column_count
+        rows = InputRows(values, shape, parameters.normalization, pixel_mask, *bounds)
+        sequence = PipelineSequence(engine, self.network, self._tiling)
+        output = sequence.apply_parameters(rows, parameters).output
+        return torch.as_tensor(output[:row_count, :, :column_count]).mT
 
 
 def mark_full_scale(counts: Tensor, full_scale_counts: list[int]) -> Tensor:

@@ -15,9 +15,7 @@ EXAMPLE_SIZES = {
     "rows": 12,
     "columns": 20,
     "bands": 23,
-    "mixed_bands": 29,
     "rank": 7,
-    "patterns": 19,
     "row_segments": 9,
     "column_segments": 11,
     "components": 17,
@@ -30,7 +28,6 @@ EXAMPLE_SIZES = {
     "coarse_height": 5,
     "coarse_width": 10,
     "pixel_count": 241,
-    "group_count": 61,
     "tile_pixels": 1345,
 }
 

@@ -63,11 +63,13 @@ def create_exposure(
     planes = np.zeros((sum(EXPOSURE_PLANES), *clean.shape[1:]), np.float32)
     planes[-1] = 1
     if analysis := _analyze_cube(noisy):
-        noise, subspace = analysis.initial.noise.parameters, analysis.subspace.parameters
-        channels = gather_images(analysis.encoded.swapaxes(1, 2), analysis.section.shape, np.s_[:])
+        noise, subspace = analysis.parameters.noise, analysis.subspace.parameters
+        channels = gather_images(
+            analysis.rows.encoded.swapaxes(1, 2), analysis.rows.source.shape, np.s_[:]
+        )
         images = channels[: min(len(subspace.sigma), KEPT_COMPONENTS)]
         planes[: len(images)] = images
-        normalization = analysis.initial.normalization
+        normalization = analysis.parameters.normalization
         normalized = (clean.transpose(1, 2, 0) - normalization.center) / normalization.scale
         components = _project_spectra(
             normalized[..., normalization.active] - subspace.mean, analysis
@@ -101,7 +103,7 @@ def _analyze_cube(cube: Float32Array) -> Analysis | None:
 def _project_spectra(spectra: Array, analysis: Analysis) -> Array:
     """Return the kept components of centered, normalized (..., active bands) `spectra`."""
     subspace = analysis.subspace.parameters
-    whitened = analysis.initial.noise.parameters.whiten_spectra(spectra)
+    whitened = analysis.parameters.noise.whiten_spectra(spectra)
     return np.asarray(whitened @ (subspace.basis / subspace.sigma)[:, :KEPT_COMPONENTS])
 
 
@@ -109,10 +111,10 @@ def _estimate_own_variances(scene: Float32Array, analysis: Analysis, level: Arra
     """Return the fraction of each component's noise variance that is the clean scene's own."""
     if (own := _analyze_cube(scene)) is None:
         return np.zeros(1)
-    active, normalization = own.initial.normalization.active, analysis.initial.normalization
+    active, normalization = own.parameters.normalization.active, analysis.parameters.normalization
     noise_spectra = np.zeros((len(active), len(scene)))
-    noise_spectra[:, active] = own.initial.noise.parameters.color_spectra(np.eye(len(active)))
-    noise_spectra *= own.initial.normalization.scale / normalization.scale
+    noise_spectra[:, active] = own.parameters.noise.color_spectra(np.eye(len(active)))
+    noise_spectra *= own.parameters.normalization.scale / normalization.scale
     components = _project_spectra(noise_spectra[:, normalization.active], analysis)
     return np.asarray((np.square(components).sum(axis=0) / np.mean(level**2)).clip(0, 1))
 

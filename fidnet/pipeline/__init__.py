@@ -6,41 +6,24 @@ tensors, and `make graphs` exports them to the ONNX files that the runtime bundl
 
 from torch import nn
 
-from fidnet.pipeline.annotate import EstimateErrors, FlagSamples, MeasureActivity
-from fidnet.pipeline.context import MergeNoise, PoolPixels
-from fidnet.pipeline.normalize import (
-    Calibrate,
-    Denormalize,
-    Destripe,
-    MaskStuckValues,
-    MixBands,
-    Normalize,
-)
+from fidnet.pipeline.annotate import EstimateErrors
+from fidnet.pipeline.calibrate import Calibrate
 from fidnet.pipeline.repair import Repair
+from fidnet.pipeline.restore import Restore
 from fidnet.pipeline.spatial import DecodeTiles, EncodeTiles
-from fidnet.pipeline.statistics import CountMaxima, SumCells, SumLines
-from fidnet.pipeline.subspace import Decode, DetectSignal, Encode, JoinTiles
+from fidnet.pipeline.statistics import SumSamples
+from fidnet.pipeline.subspace import DetectSignal, JoinTiles, Project, Reconstruct
 
 MODULES: dict[str, nn.Module] = {
     "calibrate": Calibrate(),
-    "count_maxima": CountMaxima(),
-    "mask_stuck_values": MaskStuckValues(),
-    "normalize": Normalize(),
+    "project": Project(),
     "repair": Repair(),
-    "destripe": Destripe(),
-    "mix_bands": MixBands(),
-    "sum_lines": SumLines(),
-    "sum_cells": SumCells(),
-    "encode": Encode(),
+    "sum_samples": SumSamples(),
     "encode_tiles": EncodeTiles(),
     "decode_tiles": DecodeTiles(),
-    "pool_pixels": PoolPixels(),
-    "merge_noise": MergeNoise(),
     "join_tiles": JoinTiles(),
     "detect_signal": DetectSignal(),
-    "decode": Decode(),
-    "measure_activity": MeasureActivity(),
-    "flag_samples": FlagSamples(),
+    "reconstruct": Reconstruct(),
+    "restore": Restore(),
     "estimate_errors": EstimateErrors(),
-    "denormalize": Denormalize(),
 }

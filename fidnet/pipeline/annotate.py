@@ -1,4 +1,4 @@
-"""Each sample's standard error and quality flags. These graphs run only on request."""
+"""Each sample's standard error. This graph runs only on request."""
 
 import math
 
@@ -6,8 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from fidnet.pipeline.operations import sum_neighbors
-from fidnet.pipeline.subspace import Decode
-from fidnet_runtime import QualityFlag
+from fidnet_runtime.training_api import CONFIRMED_THRESHOLD_SIGMA
+
+# Of the squared mean of a window's residual, if noise hardly explains it. The window may hold a
+# feature, of which a part or nothing was restored.
+WINDOW_ERROR_WEIGHT = 0.4
 
 
 def sum_box(images: Tensor) -> Tensor:
@@ -16,69 +19,57 @@ def sum_box(images: Tensor) -> Tensor:
     return rows + sum_neighbors(rows, 2)
 
 
-class MeasureActivity(nn.Module):
-    """Returns the error variance of each denoised component, and each pixel's leverage.
-
-    Detail of energy `e` leaves Wiener's filter an error of variance `e / (1 + e)`, both in noise
-    variances. `inverse_energy` is the reciprocal of each component's sum of squares.
-    """
-
-    def forward(
-        self, denoised: Tensor, level: Tensor, pixel_mask: Tensor, inverse_energy: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        inverse_count = pixel_mask / sum_box(pixel_mask).clamp(min=1)
-        detail = (denoised - sum_box(denoised) * inverse_count) * (pixel_mask / level)
-        energy = sum_box(detail * detail) * inverse_count
-        return level * level * energy / (1 + energy), inverse_energy[None] @ (denoised * denoised)
+def estimate_component_variance(denoised: Tensor, level: Tensor, pixel_mask: Tensor) -> Tensor:
+    """Detail of energy `e` leaves Wiener's filter an error variance of `e / (1 + e)`."""
+    inverse_count = pixel_mask / sum_box(pixel_mask).clamp(min=1)
+    detail = (denoised - sum_box(denoised) * inverse_count) * (pixel_mask / level)
+    energy = sum_box(detail * detail) * inverse_count
+    return level * level * energy / (1 + energy)
 
 
-class FlagSamples(Decode):
-    """Returns the flags of the active bands, and the fraction of each residual that was restored.
-
-    A line's weight is 0 if it is dead, and its stripe is 1 if that was corrected.
-    """
-
-    def forward(self, **tensors: Tensor) -> tuple[Tensor, Tensor]:
-        is_live = tensors.pop("column_weight") * tensors.pop("row_weight")
-        is_striped = torch.maximum(tensors.pop("column_stripe"), tensors.pop("row_stripe"))
-        restored = self.decode(**tensors)[1]
-        measured_flags = (
-            (tensors["weight"] < 0.5).float() * int(QualityFlag.REPLACED)
-            + is_striped * int(QualityFlag.DESTRIPED)
-            + (restored * tensors["weight"] > 0.5).float() * int(QualityFlag.RESTORED)
-        )
-        return measured_flags * is_live + (1 - is_live) * int(QualityFlag.FILLED), restored
+def estimate_window_variance(scores: Tensor) -> Tensor:
+    """Return what windows of 3 x 3 pixels by three bands add, in the variance of `scores`."""
+    sums = sum_box(scores.clamp(-CONFIRMED_THRESHOLD_SIGMA, CONFIRMED_THRESHOLD_SIGMA))
+    squares = (sums + sum_neighbors(sums, 1)).square() * (1 / 27)
+    energy = sum_box(squares * (squares > CONFIRMED_THRESHOLD_SIGMA**2).float())
+    # A feature is significant in several adjacent windows, so their sum is damped.
+    return (energy + sum_neighbors(energy, 1)).sqrt() * (WINDOW_ERROR_WEIGHT / math.sqrt(27) / 2)
 
 
 class EstimateErrors(nn.Module):
-    """Returns the standard error and the final flags of all bands. Both mark nodata and saturation.
+    """Returns the standard error of the active bands, in the unit of `error_scale`.
 
-    The variances are in the normalized unit, and the error is in that of `error_scale`.
+    The variances are in the normalized unit. `inverse_energy` is the reciprocal of each component's
+    sum of squares, which gives a pixel's leverage. `restored` is the restored fraction.
     """
 
     def forward(
         self,
-        values: Tensor,
-        output: Tensor,
-        flags: Tensor,
+        filled: Tensor,
         restored: Tensor,
-        activity: Tensor,
-        leverage: Tensor,
+        denoised: Tensor,
         level: Tensor,
+        pixel_mask: Tensor,
+        loadings: Tensor,
+        inverse_energy: Tensor,
         squared_loadings: Tensor,
-        **band_vectors: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        base_variance, noise_variance, ceiling, error_scale, flag_scale = (
-            band_vectors[name][:, None]
-            for name in ("base_variance", "noise_variance", "ceiling", "error_scale", "flag_scale")
+        column_variance: Tensor,
+        row_variance: Tensor,
+        sliding_scale: Tensor,
+        base_variance: Tensor,
+        noise_variance: Tensor,
+        min_variance: Tensor,
+        error_scale: Tensor,
+    ) -> tuple[Tensor]:
+        local_variance = noise_variance[:, None] * (level * level)
+        scores = (filled - loadings.T @ denoised) * sliding_scale[:, None] * (pixel_mask / level)
+        leverage = (inverse_energy[None] @ (denoised * denoised)).clamp(max=1)
+        variance = (
+            squared_loadings @ estimate_component_variance(denoised, level, pixel_mask)
+            + base_variance[:, None] * (level * level)
+            + noise_variance[:, None] * leverage
+            + local_variance * estimate_window_variance(scores).clamp(max=1)
         )
-        variance = squared_loadings @ activity + base_variance * (level * level)
-        variance = variance + noise_variance * leverage.clamp(max=1)
-        variance = variance + restored * (noise_variance * (level * level) - variance).relu()
-        is_valid, is_unsaturated = values.abs() < math.inf, output < ceiling
-        is_measured = is_valid & (is_unsaturated | (values < ceiling))
-        other_flags = is_valid.float() * int(QualityFlag.SATURATED - 1) + int(QualityFlag.NO_DATA)
-        return (
-            torch.where(is_measured, variance.sqrt() * error_scale, math.nan),
-            torch.where(is_measured, flags * flag_scale, other_flags),
-        )
+        variance = variance + restored * (local_variance - variance).relu()
+        variance = torch.maximum(variance + column_variance + row_variance, min_variance[:, None])
+        return (variance.sqrt() * error_scale[:, None],)

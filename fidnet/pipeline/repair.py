@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from fidnet.pipeline.operations import sum_neighbors
+from fidnet_runtime.training_api import MAX_NORMALIZED_MAGNITUDE, OUTLIER_RAMP_WIDTH
 
-RAMP_WIDTH = 10.0  # the range of squared sigmas over which a sample's weight falls from 1 to 0
 MISSING_MARGIN, MISSING_SIGMA = 0.05, 100.0  # a fraction of the bands; sigmas if all are missing
-SPATIAL_SUPPORT = 2.5  # a spike is isolated: a third of it in the adjacent columns makes it scene
-ADJACENT_NOISE_SIGMA = 2.0  # so much of those columns' residual is no evidence
+SPATIAL_SUPPORT = 2.5  # a spike is isolated: a third of it in the adjacent pixels makes it scene
+ADJACENT_NOISE_SIGMA = 2.0  # so much of those pixels' residual is no evidence
 MAX_RELAXATION = 1.9  # filling several bands at once converges for any factor below 2
 SIGMA_PER_MEAN_MAGNITUDE = math.sqrt(math.pi / 2)
 
@@ -31,6 +31,11 @@ class MixtureModel(NamedTuple):
     support: Tensor
     skewness: Tensor
     inlier_fraction: Tensor
+    row_support: Tensor
+    partner_minimum: Tensor
+    max_run_count: Tensor
+    variance_slope: Tensor
+    variance_intercept: Tensor
 
 
 def estimate_residual_variance(weighted: Tensor, weight: Tensor, model: MixtureModel) -> Tensor:
@@ -46,56 +51,108 @@ def estimate_residual_variance(weighted: Tensor, weight: Tensor, model: MixtureM
     return torch.minimum(pixel_variance, other_energy * model.studentized_threshold).clamp(min=1)
 
 
-def compute_unexplained_square(
-    residual: Tensor, prior: Tensor, observed: Tensor, filled: Tensor, model: MixtureModel
+def compute_shared_square(
+    residual: Tensor, square: Tensor, prior: Tensor, curvature: Tensor, row_support: Tensor
 ) -> Tensor:
-    """Return the squared residual, less what adjacent columns or bands share of it.
+    """Return the part of the squared residual that adjacent pixels or bands share.
 
-    If the spectrum runs smoothly through a sample, it is the prediction that has failed.
+    If the spectrum runs smoothly through a sample, in the cube's unit or in the normalized one,
+    it is the prediction that has failed. `curvature` is multiplied by the residual.
     """
-    neighbor_counts = sum_neighbors(torch.ones_like(model.support), 0).clamp(min=1)
-    curvature = observed - sum_neighbors(filled, 1) * (1 / neighbor_counts)
-    shared = (residual - curvature * model.residual_scale) * residual
-    adjacent = sum_neighbors(residual * prior, 2)
-    adjacent = adjacent - adjacent.clamp(-ADJACENT_NOISE_SIGMA, ADJACENT_NOISE_SIGMA)
-    shared = torch.maximum(shared, adjacent * (SPATIAL_SUPPORT * residual))
-    return residual * residual - model.support * shared.relu()
+    shared, measured = square - curvature, residual * prior
+    # A deviation that goes on for two rows in both directions is a column's defect.
+    padded = torch.cat([measured[:1], measured[:1], measured, measured[-1:], measured[-1:]])
+    is_short = (torch.minimum(padded[4:] * residual, padded[:-4] * residual) < square / 3).float()
+    for adjacent in (
+        sum_neighbors(measured, 0) * is_short * row_support,
+        sum_neighbors(measured, 2),
+    ):
+        adjacent = adjacent - adjacent.clamp(-ADJACENT_NOISE_SIGMA, ADJACENT_NOISE_SIGMA)
+        shared = torch.maximum(shared, adjacent * (SPATIAL_SUPPORT * residual))
+    return shared.relu()
 
 
 class Repair(nn.Module):
     """Returns the samples with outliers moved to their prediction, and each sample's weight.
 
-    `change` is how far each pixel's samples have moved in all, in sigmas.
+    Samples of `observed` that are not finite are predicted. Only pixels where `is_suspect` is 1 can
+    have outliers. If `is_initial` is 1, the two previous buffers are zeros, and the step starts
+    from `observed`. A band is interpolated from the bands at `adjacent_index`, with
+    `adjacent_weight`, plus `adjacent_offset`.
+
+    Returns:
+        filled, weight, and the weight's sum over each row.
+        residual_weight: each pixel's mean weight over the directions outside the factors.
+        change: how far each pixel's samples have moved in all, in sigmas.
+        remains_suspect: `is_suspect` for the next step.
     """
 
     def forward(
         self,
         observed: Tensor,
-        prior: Tensor,
         previous_filled: Tensor,
         previous_weight: Tensor,
         pixel_mask: Tensor,
+        is_suspect: Tensor,
+        is_initial: Tensor,
         analysis: Tensor,
         synthesis: Tensor,
+        partner_index: Tensor,
+        adjacent_index: Tensor,
+        adjacent_weight: Tensor,
+        adjacent_offset: Tensor,
         **vectors: Tensor,
     ) -> tuple[Tensor, ...]:
         model = MixtureModel(**{name: vector[..., None] for name, vector in vectors.items()})
+        is_measured = observed.abs() < MAX_NORMALIZED_MAGNITUDE
+        observed, prior = torch.where(is_measured, observed, 0), is_measured.float()
+        previous_filled = previous_filled + is_initial * observed
+        previous_weight = previous_weight + is_initial * prior
         scores = torch.cat([analysis @ previous_filled, pixel_mask], 1)
         misfit = previous_filled - torch.cat([synthesis, model.bias], 1) @ scores
         replaced = observed - previous_filled
         residual = (misfit * model.inflation + replaced) * model.residual_scale
         weighted = residual * previous_weight
-        variance = estimate_residual_variance(weighted, previous_weight, model)
+        estimate = previous_filled - misfit * model.inflation.clamp(max=MAX_RELAXATION)
+        variance = torch.maximum(
+            estimate_residual_variance(weighted, previous_weight, model),
+            estimate * model.variance_slope + model.variance_intercept,
+        )
         # The predictions of a pixel with unusually many missing bands are not to be relied on.
         missing_excess = (
             model.inlier_fraction.mean(0) - prior.mean(1, True) - MISSING_MARGIN
         ).relu()
         variance = variance + (missing_excess * MISSING_SIGMA).square()
         variance = variance + model.skewness * residual.relu()
-        square = compute_unexplained_square(residual, prior, observed, previous_filled, model)
-        probability = (model.threshold / RAMP_WIDTH + 0.5) - square / (variance * RAMP_WIDTH)
-        weight = prior * probability.clamp(0, 1)
-        estimate = previous_filled - misfit * model.inflation.clamp(max=MAX_RELAXATION)
+        below, above = (previous_filled.index_select(1, adjacent_index[side]) for side in (0, 1))
+        line = below * adjacent_weight[0, :, None] + above * adjacent_weight[1, :, None]
+        curvatures = (observed - line - adjacent_offset[:, None], observed - (below + above) * 0.5)
+        curvature = torch.minimum(*(part * residual for part in curvatures)) * model.residual_scale
+        square = residual * residual
+        unexplained = square - model.support * compute_shared_square(
+            residual, square, prior, curvature, model.row_support
+        )
+        probability = 0.5 + (model.threshold - unexplained / variance) * (1 / OUTLIER_RAMP_WIDTH)
+        is_deviant = (model.threshold < square * prior).float()
+        is_paired = is_deviant.index_select(1, partner_index) > 0.5
+        is_scene = is_paired & (model.partner_minimum < observed)
+        min_probability = torch.maximum(is_scene.float(), 1 - is_suspect)
+        weight = prior * torch.maximum(probability.clamp(max=1), min_probability)
+        # More separate runs of outliers than chance gives a pixel are the lines of a rare material.
+        is_outlier = (prior - weight > 0.5).float()
+        is_run_start = (is_outlier - is_outlier.index_select(1, adjacent_index[0])).relu()
+        has_converged = (weight - previous_weight).abs().amax(1, True) < 0.5
+        is_material = ((model.max_run_count < is_run_start.sum(1, True)) & has_converged).float()
+        weight = torch.maximum(weight, prior * is_material)
         filled = estimate + weight * (observed - estimate)
+        fractions = (1 / model.inflation).T
+        residual_weight = (fractions / fractions.sum()) @ weight
         change = model.residual_scale.T @ (filled - previous_filled).abs()
-        return filled, weight, weight.sum(2), change
+        return (
+            filled,
+            weight,
+            weight.sum(2),
+            residual_weight,
+            change,
+            is_suspect * (1 - is_material),
+        )

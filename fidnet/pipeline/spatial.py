@@ -221,6 +221,6 @@ class DecodeTiles(nn.Module):
         is_target = (chi_squared_limit < squares.sum(1, True)) | is_extreme
         is_member = (squares - MEMBER_THRESHOLD_SIGMA**2).clamp(0, 1)
         noise = noise * level * (1 - is_target.float() * is_member)
-        # A small feature raises the level around it, and would hide behind that in `Decode`.
+        # A small feature raises the level around it, and would hide behind that in `Restore`.
         level = torch.minimum(level, filters.interpolate(filters.average_window(level, 1)))
         return (torch.cat([noise, level], 1).permute(0, 2, 3, 1),)

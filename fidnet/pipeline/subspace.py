@@ -4,37 +4,45 @@ import math
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fidnet.pipeline.operations import apply_ramp, sum_cells, sum_neighbors, sum_pixels
 from fidnet_runtime.training_api import (
     CELL_SIDE,
     MEMBER_THRESHOLD_SIGMA,
+    RESTORATION_RAMP_SIGMA,
     SAMPLE_THRESHOLD_SIGMA,
     WINDOW_THRESHOLD_SIGMA,
 )
 
 
-class Encode(nn.Module):
-    """Returns each pixel's components, the energy outside them, and that energy's expectation."""
+class Project(nn.Module):
+    """Applies each column's gain and offset, and splits each spectrum into components and residual.
+
+    The channels of `projected` are the components, the weighted energy of the scaled residual, and
+    `expected_energy`. `peak` is that residual's largest square. A sample that is not finite
+    makes its pixel's energy so.
+    """
 
     def forward(
         self,
-        filled: Tensor,
-        weight: Tensor,
+        values: Tensor,
         pixel_mask: Tensor,
-        mean: Tensor,
-        inverse_sigma: Tensor,
+        expected_energy: Tensor,
+        gain: Tensor,
+        offset: Tensor,
         analysis: Tensor,
         synthesis: Tensor,
         constant: Tensor,
-        residual_fraction: Tensor,
-    ) -> tuple[Tensor]:
-        whitened = (filled - mean[:, None]) * inverse_sigma[:, None]
-        components = analysis @ whitened
-        residual = whitened - synthesis @ components
-        energy = (residual * residual).sum(1, True)
-        channels = [components + constant[:, None], energy, residual_fraction @ weight]
-        return ((torch.cat(channels, 1) * pixel_mask).mT,)
+        residual_scale: Tensor,
+        energy_weight: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        corrected = values * gain + offset
+        components = analysis @ corrected + constant[:, None]
+        residual = (corrected - synthesis @ components) * residual_scale[:, None]
+        squares = residual * residual
+        channels = [components, energy_weight[None] @ squares, expected_energy]
+        return corrected, (torch.cat(channels, 1) * pixel_mask).mT, squares.amax(1, True)
 
 
 class JoinTiles(nn.Module):
@@ -103,48 +111,65 @@ class DetectSignal(nn.Module):
         return (torch.maximum(fraction, cell_floor) / excess * residual * (1 / CELL_SIDE**2),)
 
 
-class Decode(nn.Module):
-    """Rebuilds the bands, and restores the residual wherever it is too large for noise.
+class Reconstruct(nn.Module):
+    """Rebuilds the bands in the cube's unit, and screens what that removes.
 
-    The tests are on each sample, on each three adjacent bands, and on each pixel's energy. The
-    last restores James and Stein's estimate. The fraction `floor` is restored everywhere.
+    Returns:
+        estimate: the denoised components' spectra, each cell's signal, and the floor.
+        is_suspect: 1 at the pixels where a test of `Restore` could restore something.
+        window_peak: for windows of 2 x 2 and of 4 x 4 pixels by three bands, the largest mean
+            residual in sigmas, at the window's first pixel.
+        column_scores, row_scores: the other pixels' residuals in sigmas, summed over each column of
+            a cell and over each row.
     """
 
-    def forward(self, **tensors: Tensor) -> tuple[Tensor, Tensor]:
-        clean, restored = self.decode(**tensors)
-        return clean, sum_pixels(restored)
-
-    def decode(
+    def forward(
         self,
         filled: Tensor,
-        weight: Tensor,
         denoised: Tensor,
         level: Tensor,
+        pixel_mask: Tensor,
         cell_signal: Tensor,
         loadings: Tensor,
         sample_scale: Tensor,
         window_scale: Tensor,
-        floor: Tensor,
+        sliding_weight: Tensor,
         energy_weight: Tensor,
         energy_threshold: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        """Return the bands, and the fraction of each residual that a test has restored."""
-        scene = loadings.T @ denoised
-        removed = (filled - scene) * weight
-        scores = removed * sample_scale[:, None] * (1 / level)
-        magnitudes = scores.abs()
-        energy = energy_weight[None] @ (scores * scores)
-        pixel_fraction = (1 - 1 / energy.clamp(min=1)) * (energy_threshold < energy)
+        removed_scale: Tensor,
+        scale: Tensor,
+        center: Tensor,
+        minimum: Tensor,
+        maximum: Tensor,
+    ) -> tuple[Tensor, ...]:
         cell_rows, _, band_count = cell_signal.shape
         strips = cell_signal[:, :, None].expand(-1, -1, CELL_SIDE, -1)
         broad = strips.reshape(cell_rows, -1, band_count).mT[:, None]
-        # In a cell that holds signal, a window of the same sign needs less evidence.
-        max_prior = SAMPLE_THRESHOLD_SIGMA - MEMBER_THRESHOLD_SIGMA
-        prior = (broad * (CELL_SIDE * sample_scale[:, None])).clamp(-max_prior, max_prior)
+        residual = (filled - loadings.T @ denoised).unflatten(0, (cell_rows, CELL_SIDE)) - broad
+        residual = residual.flatten(0, 1)
+        estimate = (filled - residual * removed_scale[:, None]) * scale[:, None] + center[:, None]
+        estimate = torch.maximum(torch.minimum(estimate, maximum[:, None]), minimum[:, None])
+
+        inverse_level = pixel_mask / level
+        scores = residual * sample_scale[:, None] * inverse_level
+        squares = scores * scores
         windows = (scores + sum_neighbors(scores, 1)) * window_scale[:, None]
-        windows = (windows.unflatten(0, (cell_rows, CELL_SIDE)) + prior).flatten(0, 1).abs()
-        detected = apply_ramp(torch.maximum(windows, magnitudes), SAMPLE_THRESHOLD_SIGMA, 0.5)
-        detected = (detected + sum_neighbors(detected, 1) + pixel_fraction).clamp(max=1)
-        fine = removed.unflatten(0, (cell_rows, CELL_SIDE)) - broad
-        fraction = torch.maximum(detected, floor[:, None]).reshape(fine.shape)
-        return scene + (broad + fraction * fine).flatten(0, 1), detected
+        peak = torch.maximum(squares.amax(1, True).sqrt(), find_peak_magnitude(windows))
+        energy = energy_weight[None] @ squares
+        limit = SAMPLE_THRESHOLD_SIGMA - RESTORATION_RAMP_SIGMA / 2
+        is_suspect = ((peak > limit) | (energy_threshold < energy)).float()
+
+        sums, window_peaks = windows.clamp(-limit, limit) * sliding_weight[:, None], []
+        for step in (1, 2):  # each doubles the side
+            sums = sums[step:] + sums[:-step]
+            sums = sums[..., step:] + sums[..., :-step]
+            padding = (0, 2 * step - 1, 0, 0, 0, 2 * step - 1)
+            window_peaks.append(functional.pad(find_peak_magnitude(sums) / (2 * step), padding))
+        scores = scores * (1 - is_suspect)
+        column_scores = scores.unflatten(0, (cell_rows, CELL_SIDE)).sum(1)
+        return estimate, is_suspect, torch.cat(window_peaks, 1), column_scores, scores.sum(2)
+
+
+def find_peak_magnitude(values: Tensor) -> Tensor:
+    """Return the largest magnitude among the bands. Two reductions write less than `abs` would."""
+    return torch.maximum(values.amax(1, True), -values.amin(1, True))

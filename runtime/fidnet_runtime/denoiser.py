@@ -47,8 +47,7 @@ class Result(SummaryMixin):
         cube: the denoised array.
         findings: the noise that was found, and what was repaired.
         uncertainty: on request, each sample's standard error in the cube's unit, as float32. It is
-            NaN at no-data samples, at saturated samples and where the cube was too small or too
-            flat, and 0 in bands without measurable noise.
+            NaN at no-data samples and at saturated samples.
         quality_mask: on request, each sample's `QualityFlag` bits, as uint8.
     """
 

@@ -6,7 +6,8 @@ from fidnet_runtime.backends.tensorrt.export import describe_missing_builder, ex
 from fidnet_runtime.bands.scaling import UNIT_LIMIT
 from fidnet_runtime.calibration.camera_file import Camera
 from fidnet_runtime.core.atomic import check_destination
-from fidnet_runtime.inference.stages import apply_parameters
+from fidnet_runtime.inference.rows import InputRows
+from fidnet_runtime.inference.sequence import PipelineSequence
 from fidnet_runtime.inference.tile_layout import round_to_cells
 from fidnet_runtime.io import open_cube
 from fidnet_runtime.model.camera_graph import (
@@ -39,11 +40,12 @@ __all__ = [
     "Camera",
     "CameraProbe",
     "Contract",
+    "InputRows",
     "ModelFile",
+    "PipelineSequence",
     "Probe",
     "TensorContract",
     "Tiling",
-    "apply_parameters",
     "check_destination",
     "create_pipeline",
     "create_probe_input",

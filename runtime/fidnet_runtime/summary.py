@@ -10,7 +10,7 @@ from fidnet_runtime.findings import Findings
 
 _MAX_SHOWN_COUNT = 8
 _NULL_RESTORED_FRACTION = 1e-3  # of a band's samples
-_LOW_REPLACED_FRACTION = 1e-4  # about the false-alarm rate
+_LOW_REPLACED_FRACTION = 1e-4  # fewer are given as a count
 _HIGH_REPLACED_FRACTION = 0.05
 _MIN_STRUCTURE = 0.25  # a correlation between neighbouring pixels; the eye sees about this much
 
@@ -96,6 +96,8 @@ def describe_repairs(findings: Findings) -> list[str]:
         sentences.append(
             f"Replaced as outliers: {_format_percent(fraction)} of all samples{location}."
         )
+    elif count := int(findings.replaced.sum()):
+        sentences.append(f"Replaced as outliers: {count:,} sample{'s' * (count > 1)}.")
     if findings.has_fill:
         sentences.append("Left alone: pixels that look like fill; --nodata marks any others.")
     if len(empty := findings.bands_without_signal):
@@ -132,19 +134,18 @@ def _describe_removed(findings: Findings) -> list[str]:
             f"Put back, because it did not look like noise: detail in {fraction} of the samples of "
             f"{_format_bands(is_restored)}."
         )
-    if findings.noiseless.any():
-        bands = _format_bands(findings.noiseless > 0)
-        sentences.append(f"Left unchanged, because no noise was measured: {bands}.")
-    if findings.rejected.any():
-        extent = (
-            ""
-            if (findings.rejected == findings.samples * (findings.rejected > 0)).all()
-            else "parts of "
-        )
-        sentences.append(
-            "Left unchanged, because what would have been removed is not noise alone: "
-            f"{extent}{_format_bands(findings.rejected > 0)}."
-        )
+    for counts, reason in (
+        (findings.noiseless, "no noise was measured"),
+        (findings.rejected, "what would have been removed is not noise alone"),
+    ):
+        is_whole = (counts > 0) & (counts >= findings.samples)
+        phrases = [
+            extent + _format_bands(mask)
+            for extent, mask in (("", is_whole), ("parts of ", (counts > 0) & ~is_whole))
+            if mask.any()
+        ]
+        if phrases:
+            sentences.append(f"Left unchanged, because {reason}: {', and '.join(phrases)}.")
     if (is_structured := findings.structure > _MIN_STRUCTURE).any():
         return [
             *sentences,

@@ -11,9 +11,12 @@ from fidnet_runtime.core.errors import NonFiniteError, require_extra, summarize_
 from fidnet_runtime.core.nodata import to_float_with_nan
 from fidnet_runtime.core.resources import count_cpu_cores
 from fidnet_runtime.core.thresholds import (
+    CONFIRMED_THRESHOLD_SIGMA,
     MAX_NORMALIZED_MAGNITUDE,
     MEMBER_THRESHOLD_SIGMA,
+    OUTLIER_RAMP_WIDTH,
     PIXEL_THRESHOLD_SIGMA,
+    RESTORATION_RAMP_SIGMA,
     SAMPLE_THRESHOLD_SIGMA,
     SIGMAS_PER_UNIT,
     WINDOW_THRESHOLD_SIGMA,
@@ -31,6 +34,7 @@ from fidnet_runtime.pipeline.section import Section, gather_images
 __all__ = [
     "BACKEND_NAMES",
     "CELL_SIDE",
+    "CONFIRMED_THRESHOLD_SIGMA",
     "DEFAULT_LAYOUT",
     "DEFAULT_MODEL",
     "LAYOUTS",
@@ -38,8 +42,10 @@ __all__ = [
     "MAX_NORMALIZED_MAGNITUDE",
     "MEMBER_THRESHOLD_SIGMA",
     "MIN_COMPONENT_COUNT",
+    "OUTLIER_RAMP_WIDTH",
     "PATH",
     "PIXEL_THRESHOLD_SIGMA",
+    "RESTORATION_RAMP_SIGMA",
     "SAMPLE_THRESHOLD_SIGMA",
     "SIGMAS_PER_UNIT",
     "WINDOW_THRESHOLD_SIGMA",

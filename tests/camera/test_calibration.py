@@ -125,6 +125,8 @@ def test_the_command_calibrates_files_and_drops_what_described_the_counts(
         '"7"\t"11"\n"50"\t"0"\n',
         "# from the maker\n7, 11\n\n50, 0",
         "#column band\n7  11\n50 0\n",
+        "# band column\n11 7\n0 50\n",
+        "# bad pixels\n7 11\n50 0\n",
     ],
 )
 def test_a_list_of_bad_pixels_is_read_in_any_dialect(tmp_path, text):
@@ -149,6 +151,13 @@ def test_an_invalid_bad_pixel_is_reported_with_its_line(tmp_path, text, line_num
 def test_remarks_and_delimiters_around_a_bad_pixel_list_are_ignored(tmp_path, text):
     (tmp_path / "bad.csv").write_text(text)
     assert read_table(tmp_path / "bad.csv").tolist() == [[7, 11], [8, 1]]
+
+
+@pytest.mark.parametrize("header", ["row,column", "# row, column", "x,y", "band,channel"])
+def test_a_bad_pixel_header_must_name_the_band(tmp_path, header):
+    (tmp_path / "bad.csv").write_text(f"{header}\n7,11\n")
+    with pytest.raises(InputError, match="which field is the band"):
+        Denoiser(bad_pixels=tmp_path / "bad.csv")
 
 
 def test_integration_times_are_scaled_for_files_arrays_and_camera_files(in_tmp_path, clean, camera):

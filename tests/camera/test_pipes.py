@@ -1,5 +1,6 @@
 """fidnet stream, through real pipes."""
 
+import itertools
 import json
 import signal
 import socket
@@ -16,8 +17,9 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from fidnet_runtime import Denoiser
+from fidnet_runtime import Denoiser, fit_camera
 from fidnet_runtime.streaming import pipes
+from fidnet_runtime.streaming.alignment import SpectrumShiftDetector
 from tests.support import compute_psnr
 
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -179,3 +181,24 @@ def test_lost_samples_fail_the_run(clean, camera, tmp_path, layout, lost_count):
     assert process.returncode == 1
     assert "has lost samples" in total["error"]
     assert 50 < total["rows_out"] == len(written) / ROW_BYTES < 60
+
+
+def test_a_change_of_material_is_no_loss_of_samples():
+    rng, bands = np.random.default_rng(0), np.arange(31)
+    peaks = [np.exp(-0.5 * ((bands - center) / 2.5) ** 2) for center in (9, 15, 21)]
+    ramps = [1 / (1 + np.exp(sign * (bands - edge))) for sign in (1, -1) for edge in (10, 20)]
+    for first, second in itertools.permutations(peaks + ramps, 2):
+        rows = rng.normal(np.repeat([first, second], 20, axis=0)[:, None], 0.01, (40, 64, 31))
+        detector = SpectrumShiftDetector()
+        assert not any(detector.detect_shift(row) for row in rows)
+
+
+def test_a_camera_file_gives_the_frame_size(clean, camera, tmp_path):
+    np.save(tmp_path / "raw.npy", raw := camera.take(clean[:60]))
+    fit_camera([tmp_path / "raw.npy"], tmp_path / "camera.npz")
+    raw[20:] = raw[20]
+    options = ["--dtype", "uint16", "--delay", "16", "--json", "--camera", tmp_path / "camera.npz"]
+    command = [sys.executable, "-c", "from fidnet_runtime.cli import main; main()", "stream"]
+    process = subprocess.run([*command, *options], input=raw.tobytes(), capture_output=True)
+    assert len(process.stdout) == 4 * raw.size
+    assert [event["event"] for event in parse_events(process.stderr)].count("frozen") == 1

@@ -107,6 +107,15 @@ def test_status_reports_noise_backlog_and_a_new_dead_pixel(default, clean):
     assert compute_psnr(last[:, 20, 7], clean[-len(last) :, 20, 7]) > 45
 
 
+def test_status_reports_a_frozen_camera(default, clean):
+    noisy = add_white_noise(clean, 0.005)
+    noisy[60:110] = noisy[60]
+    stream = default.stream(noisy[:, None], delay=16)
+    frozen_rows = [stream.status.rows_out for _ in stream if stream.status.is_frozen]
+    assert 68 <= frozen_rows[0] <= 92
+    assert frozen_rows[-1] <= 110
+
+
 def test_memory_does_not_grow_with_the_rows(default):
     noisy, sizes = add_white_noise(generate_landscape(80, 16, 8), 0.02), []
     tracemalloc.start()
@@ -181,7 +190,9 @@ def test_result_is_independent_of_background_fit_duration(default, clean, monkey
     monkeypatch.setattr(online.OnlineDenoiser, "_refit", refit_slowly)
     assert compute_psnr(denoise_stream(default, noisy[:, None], delay=16), expected) > 100
     assert [thread is threading.current_thread() for thread in threads[:3]] == [True, False, False]
-    assert compute_psnr(expected[160:], clean[::-1]) > compute_psnr(noisy[160:], clean[::-1]) + 8
+    assert (
+        compute_psnr(expected[-40:], clean[39::-1]) > compute_psnr(noisy[-40:], clean[39::-1]) + 8
+    )
 
 
 def test_many_materials_lose_nothing_in_a_stream(default, fit_mode):

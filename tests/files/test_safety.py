@@ -1,5 +1,7 @@
 """Interruptions, full disks and memory."""
 
+import errno
+import itertools
 import signal
 import subprocess
 import sys
@@ -9,7 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from fidnet_runtime import denoise_file
 from fidnet_runtime.io import source
+from fidnet_runtime.report import page
 from fidnet_runtime.tiling import windows
 from tests.support import generate_counts, save_envi
 
@@ -21,11 +25,11 @@ import os, signal, sys
 from fidnet_runtime.cli import main
 from fidnet_runtime.jobs import denoise as job
 
-def write_then_signal(target, blocks, write=job.write_cube):
+def write_then_signal(target, blocks, outputs, write=job.write_cube):
     def signalled():
         yield from blocks
         os.kill(os.getpid(), int(sys.argv[1]))
-    write(target, signalled())
+    write(target, signalled(), outputs)
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
 job.write_cube = write_then_signal
@@ -80,3 +84,35 @@ def test_memory_does_not_grow_with_the_rows(add_one, monkeypatch, suffix):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < peaks[0] + 5e6
+
+
+COMPANIONS = {"uncertainty": "errors.hdr", "quality_mask": "mask.tif", "report": "page.html"}
+
+
+def test_a_failure_in_a_companion_file_leaves_no_output(default, in_tmp_path, monkeypatch):
+    def fail_to_write(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    np.save("in.npy", generate_counts(30, 20, 8))
+    monkeypatch.setattr(page, "write_report", fail_to_write)
+    with pytest.raises(OSError, match="No space"):
+        denoise_file("in.npy", "out.npy", default, **COMPANIONS)
+    assert list_names() == ["in.npy"]
+
+
+@pytest.mark.parametrize("rename_count", range(5))
+def test_a_signal_between_renames_leaves_all_outputs(
+    default, in_tmp_path, monkeypatch, rename_count
+):
+    counts, rename = itertools.count(), Path.replace
+
+    def rename_then_interrupt(path, target):
+        rename(path, target)
+        if next(counts) == rename_count:
+            raise KeyboardInterrupt
+
+    np.save("in.npy", generate_counts(30, 20, 8))
+    monkeypatch.setattr(Path, "replace", rename_then_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        denoise_file("in.npy", "out.npy", default, **COMPANIONS)
+    assert set(list_names()) == {"in.npy", "out.npy", "errors.img", *COMPANIONS.values()}

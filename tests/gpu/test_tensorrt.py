@@ -35,7 +35,7 @@ REAL_CUBES = [
     DEFAULT_MODEL.with_name("indian_pines.npz"),
     *sorted(SHARED.glob("data/noisy/*.mat")),
     *sorted(SHARED.glob("data/test/*.mat")),
-    *sorted(SHARED.glob("data/cameras/CORE*.tif")),
+    *sorted(SHARED.glob("data/cameras/*.tif")),
 ]
 NOISY = add_white_noise(generate_landscape(40, 50, 12), 0.02)
 
@@ -250,7 +250,9 @@ def test_the_cuda_backend_has_the_same_self_check(device, empty_cache, monkeypat
     monkeypatch.setattr(
         onnxruntime_graphs.OnnxRuntimeGraphs,
         "_execute",
-        lambda self, name, calls: (self.on_gpu and name == "decode") or execute(self, name, calls),
+        lambda self, name, calls: (
+            (self.on_gpu and name == "reconstruct") or execute(self, name, calls)
+        ),
     )
-    with pytest.raises(BackendError, match="self-check, in the engine decode"):
+    with pytest.raises(BackendError, match="self-check, in the engine reconstruct"):
         Denoiser(backend="cuda")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import rasterio
 import xarray
+from scipy import ndimage
 
 from fidnet_runtime import Denoiser, InputError, QualityFlag, read_cube
 from simulated_camera import SimulatedCamera
@@ -87,12 +88,12 @@ def test_each_flag_marks_its_samples(default):
     np.testing.assert_array_equal(has_flag(mask, QualityFlag.UNCHANGED), result.cube == noisy)
     assert np.mean(mask[..., :29] == 0) > 0.98
     assert np.isnan(result.uncertainty[5, 6, 7])
-    assert not result.uncertainty[..., 29].any()
+    assert result.uncertainty[..., 29].max() < 1e-6
 
 
-def test_a_cube_too_small_to_measure_has_no_error_estimate(default):
+def test_a_cube_too_small_to_measure_gets_a_bound_on_its_noise(default):
     result = default.run(add_white_noise(generate_landscape(2, 2, 9), 0.01), **BOTH)
-    assert np.isnan(result.uncertainty).all()
+    assert result.uncertainty.min() > 0.001
     assert (result.quality_mask == QualityFlag.UNCHANGED).all()
 
 
@@ -152,7 +153,7 @@ def test_files_hold_what_the_array_call_returns(default, in_tmp_path, suffix):
     np.testing.assert_array_equal(mask, expected.quality_mask)
 
 
-def test_errors_keep_the_grid_and_take_the_physical_unit(default, in_tmp_path):
+def test_errors_keep_the_grid_and_the_scale_and_lose_the_offset(default, in_tmp_path):
     noisy = add_white_noise(1000 * generate_landscape(40, 36, 6), 20).round().astype("i2")
     grid = {"crs": "EPSG:32633", "transform": rasterio.Affine(30, 0, 5e5, 0, -30, 4e6)}
     with rasterio.open("in.tif", "w", width=36, height=40, count=6, dtype="int16", **grid) as file:
@@ -162,9 +163,33 @@ def test_errors_keep_the_grid_and_take_the_physical_unit(default, in_tmp_path):
     assert run_fidnet("denoise", *arguments).exit_code == 0
     expected = Denoiser(default.backend, keep_noise=0.25).run(noisy, uncertainty=True).uncertainty
     with rasterio.open("errors.tif") as file:
-        assert (file.crs, file.transform, file.offsets) == (*grid.values(), (0,) * 6)
+        assert (file.crs, file.transform) == tuple(grid.values())
+        assert (file.scales, file.offsets) == ((1e-4,) * 6, (0,) * 6)
         assert "keep_noise=0.25" in file.tags()["fidnet_options"]
-    np.testing.assert_allclose(read_cube("errors.tif").values, 1e-4 * expected, 1e-3)
+    np.testing.assert_allclose(read_cube("errors.tif").values, expected, 1e-3)
+
+
+@pytest.mark.parametrize("suffix", [".hdr", ".tif"])
+def test_only_the_errors_keep_a_reflectance_scale_factor(in_tmp_path, suffix):
+    noisy = add_white_noise(1000 * generate_landscape(40, 36, 6), 20).round().astype("i2")
+    save_envi("in.img", noisy, more="reflectance scale factor = 10000\n")
+    outputs = ("--uncertainty", f"errors{suffix}", "--quality-mask", f"mask{suffix}")
+    assert run_fidnet("denoise", "in.hdr", f"out{suffix}", *outputs).exit_code == 0
+    factors = [
+        read_cube(f"{name}{suffix}").metadata.other.get("reflectance scale factor")
+        for name in ("out", "errors", "mask")
+    ]
+    assert factors == ["10000", "10000", None]
+
+
+@pytest.mark.parametrize("window", [(1, 1, 30), (8, 8, 1), (8, 8, 30)])
+def test_the_sum_of_standard_errors_bounds_the_error_of_a_sum(default, window):
+    truth = generate_landscape(80, 72, 60)
+    result = default.run(add_white_noise(truth, 0.03), uncertainty=True)
+    error, bound = (
+        ndimage.uniform_filter(cube, window) for cube in (result.cube - truth, result.uncertainty)
+    )
+    assert np.mean(abs(error) <= 1.96 * bound) > 0.94
 
 
 def test_conflicting_annotation_paths_are_rejected_before_any_write(in_tmp_path):

@@ -43,7 +43,9 @@ def analyze(default):
 
 def compute_error(analysis, band):
     """Return a repaired and destriped band less its truth, both without their means."""
-    repaired = analysis.repaired.filled[:, band] * analysis.initial.normalization.scale[band]
+    repaired = (
+        analysis.rows.repaired.filled[:, band] * analysis.parameters.normalization.scale[band]
+    )
     return repaired - repaired.mean() - (CLEAN[band] - CLEAN[band].mean())
 
 
@@ -93,13 +95,13 @@ def test_impulses_are_stuck_values_but_clipping_and_saturation_are_not(noisy, rn
 
 def test_a_dead_column_is_found_by_its_lack_of_noise(analyze, noisy, rng):
     noisy[7, :, 20] = rng.normal(0.4, 1e-5, SHAPE[0])
-    assert np.argwhere(analyze(noisy).lines[0].is_dead).tolist() == [[20, 7]]
+    assert np.argwhere(analyze(noisy).parameters.columns.is_dead).tolist() == [[20, 7]]
 
 
 def test_a_spike_loses_its_weight_and_a_bright_pixel_does_not(analyze, noisy):
     noisy[5, 10, 10] += 1
     noisy[:, 40, 40] += 1
-    weight = analyze(noisy).repaired.weight
+    weight = analyze(noisy).rows.repaired.weight
     assert weight[10, 5, 10] == 0
     assert weight[40, :, 40].min() == 1
 
@@ -108,8 +110,10 @@ def test_column_offsets_are_measured_and_exclude_a_road(analyze, noisy):
     noisy[12, :, 30] += 3 * SIGMA
     noisy[:, :, 60] *= 1.3
     analysis = analyze(noisy)
-    assert np.argwhere(analysis.lines[0].is_striped).tolist() == [[30, 12]]
-    offset = analysis.lines[0].offset[30, 12] * analysis.initial.normalization.scale[12]
+    assert np.argwhere(analysis.parameters.columns.is_striped).tolist() == [[30, 12]]
+    offset = (
+        analysis.parameters.columns.offset[30, 12] * analysis.parameters.normalization.scale[12]
+    )
     assert offset == pytest.approx(3 * SIGMA, rel=0.15)
 
 
@@ -117,9 +121,9 @@ def test_the_impulse_rate_is_estimated_and_clean_bands_keep_their_weight(analyze
     is_impulse = rng.random(SHAPE) < 0.25
     noisy[6][is_impulse] = 1.5
     analysis = analyze(noisy)
-    assert analysis.moments.inlier_fraction[6] == pytest.approx(0.75, abs=0.02)
-    assert analysis.repaired.weight[:, 6][is_impulse].max() < 0.1
-    assert np.delete(analysis.moments.inlier_fraction, 6).min() > 0.995
+    assert analysis.parameters.outliers.inlier_fraction[6] == pytest.approx(0.75, abs=0.02)
+    assert analysis.rows.repaired.weight[:, 6][is_impulse].max() < 0.1
+    assert np.delete(analysis.parameters.outliers.inlier_fraction, 6).min() > 0.995
 
 
 def test_a_faint_stripe_along_part_of_a_column_is_found(analyze, noisy):
@@ -130,7 +134,7 @@ def test_a_faint_stripe_along_part_of_a_column_is_found(analyze, noisy):
 
 def test_noise_that_bands_share_is_whitened(analyze, rng):
     noise = ndimage.gaussian_filter1d(rng.normal(0, SIGMA, CLEAN.shape), 1, axis=0)
-    initial = analyze(CLEAN + noise).initial
+    initial = analyze(CLEAN + noise).warm_start
     spectra = noise.reshape(len(noise), -1).T / initial.normalization.scale
     variances = np.linalg.eigvalsh(
         compute_covariance(initial.noise.parameters.whiten_spectra(spectra).T)
@@ -140,7 +144,7 @@ def test_noise_that_bands_share_is_whitened(analyze, rng):
 
 @pytest.mark.parametrize("lags", [(1, 1), (2, 1), (3, 3)])
 def test_the_correlation_length_of_resampled_noise(analyze, noisy, lags):
-    noise = analyze(noisy.repeat(lags[0], 1).repeat(lags[1], 2)).initial.noise
+    noise = analyze(noisy.repeat(lags[0], 1).repeat(lags[1], 2)).warm_start.noise
     assert noise.parameters.correlation_length == lags
 
 
@@ -167,27 +171,29 @@ def test_oblique_stripes_are_found_at_any_angle(analyze, noisy, rng, degrees):
     stripes = rng.normal(0, 3 * SIGMA, 300)[line]
     noisy[30:] += stripes
     analysis = analyze(noisy)
-    assert analysis.oblique_angles[35] == pytest.approx(degrees, abs=0.5)
+    assert analysis.parameters.pattern.angles[35] == pytest.approx(degrees, abs=0.5)
     assert np.vdot(compute_error(analysis, 35), stripes) < 0.2 * np.sum(stripes**2)
 
 
 def test_gain_errors_that_all_bands_share_are_found(analyze, noisy, rng):
-    assert not analyze(noisy).lines[0].is_striped.any()
-    assert analyze(noisy * rng.normal(1, 0.03, 88)).lines[0].is_striped.all()
+    assert not analyze(noisy).parameters.columns.is_striped.any()
+    assert analyze(noisy * rng.normal(1, 0.03, 88)).parameters.columns.is_striped.all()
 
 
 @pytest.mark.parametrize(("sigma", "needs_full_fit"), [(SIGMA, False), (3 * SIGMA, True)])
 def test_a_later_section_is_fitted_anew_only_if_its_noise_differs(
     analyze, noisy, monkeypatch, sigma, needs_full_fit
 ):
-    initial, calls, estimate = analyze(noisy).initial, [], analysis_module.estimate_noise
+    initial, calls, estimate = analyze(noisy).warm_start, [], analysis_module.estimate_noise
     monkeypatch.setattr(
         analysis_module,
         "estimate_noise",
         lambda *arguments: calls.append(1) or estimate(*arguments),
     )
-    later = analyze(add_white_noise(CLEAN[:, ::-1], sigma, seed=5), initial).initial
-    assert (bool(calls), later.outliers is not initial.outliers) == (needs_full_fit,) * 2
+    later = analyze(add_white_noise(CLEAN[:, ::-1], sigma, seed=5), initial).warm_start
+    assert (bool(calls), later.outliers.analysis is not initial.outliers.analysis) == (
+        needs_full_fit,
+    ) * 2
     np.testing.assert_allclose(later.noise.parameters.sigma * later.normalization.scale, sigma, 0.1)
 
 

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,10 +47,12 @@ class GraphEngine(ABC):
     Attributes:
         on_gpu: its buffers are CuPy arrays. Otherwise they are NumPy arrays.
         is_traced: its runs are being exported, so nothing may depend on their outputs' values.
+        array_module: has the functions for its buffers. NumPy's dispatch to CuPy's.
     """
 
     on_gpu: bool = False
     is_traced: bool = False
+    array_module: Any = np
 
     def __init__(self, thread_count: int = 1) -> None:
         self._thread_count, self._task_ids = thread_count, set[int]()
@@ -99,7 +101,10 @@ class GraphEngine(ABC):
             outputs[key] = allocate_array(like, (*block_axis, *resolve_shape(axes, sizes)))
         calls, halo_outputs = [], []
         for index, (start, stop) in enumerate(blocks):
-            first, last = max(0, start - signature.halo), min(blocks[-1][1], stop + signature.halo)
+            first, last = (
+                max(0, start - signature.halo[0]),
+                min(blocks[-1][1], stop + signature.halo[1]),
+            )
             call = GraphCall(
                 dict(inputs), outputs | {key: outputs[key][index] for key in sum_names}
             )
@@ -127,6 +132,10 @@ class GraphEngine(ABC):
         array = np.ascontiguousarray(to_host(array), dtype)
         return import_cupy().asarray(array) if self.on_gpu else array
 
+    def take(self, buffer: Array, index: Array, axis: int = 0) -> Array:
+        """Return the elements of `buffer` at the host's `index` along `axis`."""
+        return buffer.take(self.to_device(index, "int32") if self.on_gpu else index, axis)
+
     def _split_blocks(self, name: str, sizes: Mapping[str, int]) -> list[tuple[int, int]]:
         """Return the start and stop of each block. They do not depend on the thread count."""
         if (axis := GRAPHS[name].split_axis) is None:
@@ -144,7 +153,9 @@ class GraphEngine(ABC):
         if not signature.is_split_on_cpu:
             return sizes["rows"]
         row_size = sizes["columns"] * max(sizes["bands"], sizes.get("components", 0))
-        return CELL_SIDE * max(1, CPU_BLOCK_SAMPLE_COUNT // (CELL_SIDE * row_size))
+        # A block is at least four times as high as its halo.
+        cell_rows = max(1, sum(signature.halo), CPU_BLOCK_SAMPLE_COUNT // (CELL_SIDE * row_size))
+        return CELL_SIDE * cell_rows
 
     def _execute_in_parallel(self, name: str, calls: list[GraphCall]) -> None:
         free_count = self._thread_count - len(self._task_ids - {threading.get_ident()})

@@ -10,10 +10,10 @@ from fidnet_runtime.backends.graph_engine import GraphEngine
 from fidnet_runtime.core.arrays import Array, choose_float_dtype
 from fidnet_runtime.core.buffers import allocate_array
 from fidnet_runtime.core.devices import is_on_gpu, to_device, to_host
-from fidnet_runtime.core.nodata import copy_with_nan
+from fidnet_runtime.core.nodata import copy_with_nan, reduce_extreme
 from fidnet_runtime.findings import Findings
 
-CALIBRATION_GRAPH_NAMES = ("count_maxima", "calibrate")
+CALIBRATION_GRAPH_NAMES = ("calibrate",)
 _MAX_COLUMN_DISTANCE = 2  # a wider gap would be filled with a guess
 _MIN_PEAK_COUNT = 8  # noise ties this many samples at a row's highest value once in 10^8 rows
 # Of converters with 8 to 16 bits, and of those whose counts are shifted to fill 16 bits.
@@ -134,6 +134,7 @@ class Calibrator:
     def __init__(self, calibration: Calibration, engine: GraphEngine) -> None:
         self.calibration, self._engine = calibration, engine
         self.ceiling = math.inf  # the last saturation level that was detected
+        self._bad_pixel_offset = engine.to_device(np.where(calibration.bad, np.nan, 0))
 
     def __call__(self, rows: Array) -> Array:
         """Calibrate (bands, rows, columns) counts. Masked and nodata samples become NaN."""
@@ -150,15 +151,19 @@ class Calibrator:
 
     def _detect_saturation_levels(self, counts: Array) -> Array:
         """Return each row's highest count if samples are clipped there, and otherwise infinity."""
-        outputs = self._engine.run("count_maxima", counts=counts, is_bad=self.calibration.bad)
-        maxima, maximum_counts, near_counts = to_host(outputs["maxima"]).T
+        samples = self._engine.to_device(counts) + self._bad_pixel_offset
+        maxima = to_host(reduce_extreme(samples.reshape(len(counts), -1), 1, is_maximum=True))
         levels = np.full(len(maxima), math.inf)
-        is_peak = (maximum_counts >= _MIN_PEAK_COUNT + 2 * (near_counts - maximum_counts)) & (
-            maxima > self.calibration.brightest
-        )
-        is_peak |= np.isin(maxima, self.calibration.full_scale_counts)
-        for row in np.flatnonzero(maxima >= self.calibration.brightest):
-            self.ceiling = float(maxima[row]) if is_peak[row] else self.ceiling
-            if maxima[row] == self.ceiling:  # clipping gives one and the same count
+        for row in np.flatnonzero(maxima >= self.calibration.brightest).tolist():
+            top = float(maxima[row])
+            top_count, near_count = (
+                int((samples[row] >= limit).sum()) for limit in (top, 0.995 * top - 1)
+            )
+            is_peak = top_count >= _MIN_PEAK_COUNT + 2 * (near_count - top_count)
+            if (
+                is_peak and top > self.calibration.brightest
+            ) or top in self.calibration.full_scale_counts:
+                self.ceiling = top
+            if top == self.ceiling:  # clipping gives one and the same count
                 levels[row] = self.ceiling
         return levels

@@ -24,7 +24,7 @@ from fidnet_runtime.inference.parameters import (
 )
 from fidnet_runtime.io import translate_read_errors
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 VERSION_KEY = "fidnet_camera_version"
 # The stored keys are "group.name". Renaming a field needs an entry here or a new format.
 STORED_GROUPS: dict[str, tuple[type, str]] = {
@@ -34,20 +34,21 @@ STORED_GROUPS: dict[str, tuple[type, str]] = {
     ),
     "normalization": (
         NormalizationParameters,
-        "center scale active dependent dependent_weights minimum ceiling",
+        "center scale active dependent dependent_weights step ceiling",
     ),
-    "columns": (LineDefects, "offset is_dead is_partial is_striped gain bias"),
+    "columns": (LineDefects, "offset is_dead is_partial is_striped gain bias variance"),
     "stuck": (StuckValues, "center radius"),
     "outliers": (
         OutlierParameters,
         "analysis synthesis bias inflation residual_scale threshold studentized_threshold support "
-        "skewness inlier_fraction iteration_count",
+        "skewness inlier_fraction row_support partner_index partner_minimum "
+        "max_run_count variance_slope variance_intercept iteration_count",
     ),
     "noise": (
         NoiseParameters,
-        "sigma signal_correction is_measurable correlation_length whitening coloring",
+        "sigma signal_correction is_measurable correlation_length whitening coloring max_level",
     ),
-    "subspace": (SubspaceParameters, "mean basis variances sigma tails"),
+    "subspace": (SubspaceParameters, "mean basis variances sigma tails has_signal contrast"),
     "decoder": (
         DecoderParameters,
         "loadings intercept sample_scale window_scale cell_scale energy_weight energy_threshold "
@@ -99,10 +100,31 @@ class Camera:
             calibration = _read_group(file, "calibration") if "calibration.dark" in file else None
             if file[VERSION_KEY] == 1:
                 return cls(convert_profile(file), calibration)
+            arrays = _add_format_3_arrays(file) if file[VERSION_KEY] == 2 else file
             groups = {
-                group: _read_group(file, group) for group in STORED_GROUPS if group != "calibration"
+                group: _read_group(arrays, group)
+                for group in STORED_GROUPS
+                if group != "calibration"
             }
             return cls(PipelineParameters(**groups, is_rejected=file["is_rejected"]), calibration)
+
+
+def _add_format_3_arrays(file: Mapping[str, Array]) -> dict[str, Array]:
+    """Return the arrays of a file of format 2, with neutral values for those that it lacks."""
+    basis, sigma = file["subspace.basis"], file["noise.sigma"]
+    spectra = basis.T @ file["noise.coloring"] if "noise.coloring" in file else basis.T * sigma
+    return dict(file) | {
+        "normalization.step": 0 * file["normalization.scale"],
+        "columns.variance": 0 * file["columns.gain"],
+        "outliers.row_support": np.zeros(len(sigma)),
+        "outliers.partner_index": np.arange(len(sigma)),
+        "outliers.partner_minimum": np.full(len(sigma), np.inf),
+        "outliers.max_run_count": np.array([np.inf]),
+        "outliers.variance_slope": np.zeros(len(sigma)),
+        "outliers.variance_intercept": np.zeros(len(sigma)),
+        "subspace.has_signal": np.ones(len(sigma), bool),
+        "subspace.contrast": np.sqrt(file["subspace.variances"] @ spectra**2),
+    }
 
 
 def _read_group(file: Mapping[str, Array], group: str) -> Any:

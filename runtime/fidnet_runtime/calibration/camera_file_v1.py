@@ -43,12 +43,12 @@ def convert_profile(file: Mapping[str, Array]) -> PipelineParameters:
         active,
         active[:0],
         np.zeros((0, len(active))),
-        -limit,
+        0 * noise_sigma,
         limit,
     )
     gain, offset, is_dead = (profile[name][active].T for name in ("gain", "offset", "dead"))
     columns = LineDefects(
-        -offset / scale / gain, is_dead, is_dead & False, is_dead & False, gain, 0 * gain
+        -offset / scale / gain, is_dead, is_dead & False, is_dead & False, gain, 0 * gain, 0 * gain
     )
     noise = NoiseParameters(ones, ones, ones > 0, tuple(profile["reach"].tolist()))
     if profile["whitening"].ndim == 2:
@@ -60,7 +60,13 @@ def convert_profile(file: Mapping[str, Array]) -> PipelineParameters:
     skewness = profile["skewness"][active]
     variances = profile["variances"]
     subspace = SubspaceParameters(
-        0 * ones, basis, variances, profile["sigma"], compute_tails(skewness, basis)
+        0 * ones,
+        basis,
+        variances,
+        profile["sigma"],
+        compute_tails(skewness, basis),
+        ones > 0,
+        np.sqrt(variances @ noise.color_spectra(basis.T) ** 2),
     )
     directions, amplitudes, _ = np.linalg.svd(
         noise.color_spectra((basis * np.sqrt((variances - 1).clip(0))).T).T, False
@@ -97,6 +103,6 @@ def convert_profile(file: Mapping[str, Array]) -> PipelineParameters:
         replace(outliers, iteration_count=2),
         noise,
         subspace,
-        decoder,
-        np.zeros(len(normalization.center), bool),
+        decoder=decoder,
+        is_rejected=np.zeros(len(normalization.center), bool),
     )

@@ -2,6 +2,7 @@
 
 import csv
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,11 @@ from fidnet_runtime.core.errors import InputError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 DELIMITERS = "\t;, "  # the first that occurs is used
-BAND_HEADINGS = ("band", "channel", "spectral")
+BAND_HEADING = re.compile("band|channel|spectral", re.IGNORECASE)
+# A header as a comment, as numpy.savetxt writes it.
+COMMENTED_HEADER = re.compile(
+    r"#( ?\W?\b(row|line|col|column|band|channel|x|y)s?\b){2}", re.IGNORECASE
+)
 
 
 def read_table(path: Path) -> Array:
@@ -19,7 +24,9 @@ def read_table(path: Path) -> Array:
     lines = {
         number: line.strip()
         for number, line in enumerate(path.read_text("utf-8-sig").splitlines(), 1)
-        if line.strip(DELIMITERS) and line.split()[0] != "#" and not line.startswith("sep=")
+        if line.strip(DELIMITERS)
+        and (line.split()[0] != "#" or COMMENTED_HEADER.fullmatch(line.replace(", ", ",")))
+        and not line.startswith("sep=")
     }
     if not lines:
         raise InputError("it is empty; save the table again")
@@ -38,10 +45,16 @@ def read_table(path: Path) -> Array:
         if len(fields) < field_count or not all(map(_is_number, fields[:field_count])):
             raise InputError(f"line {number} is {lines[number]!r}; expected {field_count} numbers")
     table = np.array([row[:field_count] for row in rows.values()], float).reshape(-1, field_count)
-    is_reversed = (
-        header and field_count == 2 and any(word in header[0].lower() for word in BAND_HEADINGS)
-    )
-    return table[:, ::-1] if is_reversed else table
+    if header is None or field_count != 2:
+        return table
+    headings = [heading for heading in header if heading != "#"][:2]
+    is_band = [bool(BAND_HEADING.search(heading)) for heading in headings]
+    if sum(is_band) != 1:
+        raise InputError(
+            f"the header {','.join(headings)!r} does not say which field is the band; name the "
+            "fields column and band"
+        )
+    return table[:, ::-1] if is_band[0] else table
 
 
 def _is_header(fields: list[str]) -> bool:

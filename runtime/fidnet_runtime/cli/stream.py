@@ -30,8 +30,10 @@ SIGNAL_EXIT_BASE, BROKEN_PIPE_EXIT_STATUS = 128, 141
 
 
 @click.command(cls=Command)
-@click.option("--columns", type=click.IntRange(1), required=True, help="Pixels in a row.")
-@click.option("--bands", type=click.IntRange(1), required=True, help="Samples in a pixel.")
+@click.option(
+    "--columns", type=click.IntRange(1), help="Pixels in a row [default: the camera file's]."
+)
+@click.option("--bands", type=click.IntRange(1), help="Samples in a pixel [default: the same].")
 @click.option("--dtype", type=DTYPE_CHOICE, metavar="TYPE", required=True, help="Such as uint16.")
 @click.option(
     "--out-dtype", type=DTYPE_CHOICE, metavar="TYPE", default="float32", help="[default: float32]"
@@ -59,8 +61,8 @@ SIGNAL_EXIT_BASE, BROKEN_PIPE_EXIT_STATUS = 128, 141
 @click.option("--metrics-address", default="127.0.0.1", help="Where [default: 127.0.0.1].")
 @denoiser_options
 def stream(
-    columns: int,
-    bands: int,
+    columns: int | None,
+    bands: int | None,
     dtype: str,
     out_dtype: str,
     layout: str,
@@ -77,12 +79,16 @@ def stream(
     """
     if sys.stdin.isatty() or sys.stdout.isatty():
         raise InputError("the rows are binary; connect standard input and output to pipes or files")
-    check_size((bands, 1, columns))
-    shape = (columns, bands) if layout == "hwb" else (bands, columns)
+    if not (settings["camera"] or (columns and bands)):
+        raise click.UsageError("give --columns and --bands, or a --camera file")
     pause_seconds = flush_after or (math.inf if delay is None else DEFAULT_FLUSH_SECONDS)
     log = _StatusLog(as_json)
     with ExitStack() as exit_stack:
         denoiser = exit_stack.enter_context(Denoiser(**settings))
+        stored = denoiser.processor.camera.frame_shape if denoiser.processor.camera else (0, 0)
+        columns, bands = columns or stored[0], bands or stored[1]
+        check_size((bands, 1, columns))
+        shape = (columns, bands) if layout == "hwb" else (bands, columns)
         denoiser.processor.prepare_engines(bands, columns, is_online=delay is not None)
         reader = RowReader(shape, layout.index("b") - 1, np.dtype(dtype))
         signal_numbers = exit_stack.enter_context(_defer_signals(reader.request_stop))
@@ -137,12 +143,18 @@ class _StatusLog:
 def _write_results(
     results: Stream, dtype: np.dtype[Any], monitor: StreamMonitor, log: _StatusLog
 ) -> None:
-    next_status_time = -math.inf
+    next_status_time, was_frozen = -math.inf, False
     for rows in results:
         write_rows(rows, dtype)
         monitor.record_rows(len(rows))
         if pixels := results.status.new_dead_pixels:
             log.write("dead_pixels", f"Filled in: {format_pixels(pixels)}", {"pixels": pixels})
+        if (is_frozen := results.status.is_frozen) and not was_frozen:
+            sentence = (
+                f"The camera is frozen: its rows are identical at row {results.status.rows_out}."
+            )
+            log.write("frozen", sentence, {"rows_out": results.status.rows_out})
+        was_frozen = is_frozen
         if time.monotonic() > next_status_time:
             log.write_status("status", monitor)
             next_status_time = time.monotonic() + STATUS_INTERVAL_SECONDS

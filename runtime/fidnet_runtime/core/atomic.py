@@ -5,7 +5,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 
@@ -57,50 +57,84 @@ def remove_partial_files(directory: Path, target: Path | None = None) -> None:
         _remove(temporary_path)
 
 
+class PendingOutputs(AbstractContextManager["PendingOutputs"]):
+    """Outputs that are written under temporary names, and all renamed if the block succeeds."""
+
+    def __init__(self) -> None:
+        self._groups: list[tuple[Sequence[Path], list[Path], Sequence[str]]] = []
+
+    @contextmanager
+    def stage(self, paths: Sequence[Path], sidecars: Sequence[str] = ()) -> Iterator[list[Path]]:
+        """Yield the temporary paths of one output. If its last file exists, all are consistent.
+
+        `sidecars` are suffixes of files that a library may write beside the first. They move with
+        it, and those of an earlier file are removed, since they would override its metadata.
+        """
+        prefix = _hash_name(paths[0])
+        temporary_paths = [
+            path.with_name(f".{prefix}{secrets.token_hex(8)}.partial") for path in paths
+        ]
+        try:
+            yield temporary_paths
+            for file_path in chain(*map(list_files, temporary_paths)):
+                with file_path.open("r+b") as file:
+                    os.fsync(file.fileno())
+            self._groups.append((paths, temporary_paths, sidecars))
+        except BaseException:
+            _remove_temporary_files(temporary_paths)
+            raise
+
+    def __exit__(self, error_type: object, *details: object) -> None:
+        try:
+            if error_type is None:
+                try:
+                    self._rename_groups()
+                except (KeyboardInterrupt, SystemExit):  # a signal must not split the outputs
+                    self._rename_groups()
+                    raise
+        finally:
+            for _, temporary_paths, _ in self._groups:
+                _remove_temporary_files(temporary_paths)
+
+    def _rename_groups(self) -> None:
+        """Rename whatever is still temporary. The output that was staged first appears last."""
+        for paths, temporary_paths, sidecars in reversed(self._groups):
+            if temporary_paths[0].exists():
+                if len(paths) > 1:
+                    paths[-1].unlink(missing_ok=True)
+                for suffix in sidecars:
+                    new, old = Path(f"{temporary_paths[0]}{suffix}"), Path(f"{paths[0]}{suffix}")
+                    if new.exists():
+                        shutil.copyfile(new, old)
+                    elif paths[0].exists():
+                        old.unlink(missing_ok=True)
+            for temporary_path, path in zip(temporary_paths, paths, strict=True):
+                if temporary_path.exists():
+                    _replace(temporary_path, path)
+
+
+def _replace(temporary_path: Path, path: Path) -> None:
+    backup_path = Path(f"{temporary_path}.earlier")
+    try:
+        if path.exists() and temporary_path.is_dir():  # it cannot replace another atomically
+            path.replace(backup_path)
+        temporary_path.replace(path)
+    finally:
+        if backup_path.exists() and not path.exists():
+            backup_path.replace(path)
+
+
+def _remove_temporary_files(temporary_paths: list[Path]) -> None:
+    for path in temporary_paths:
+        for file_path in path.parent.glob(f"{path.name}*"):
+            _remove(file_path)
+
+
 @contextmanager
 def write_atomically(path: Path) -> Iterator[Path]:
     """Yield a temporary path, which replaces `path` if the block succeeds."""
-    with write_all_atomically([path]) as [temporary_path]:
+    with PendingOutputs() as outputs, outputs.stage([path]) as [temporary_path]:
         yield temporary_path
-
-
-@contextmanager
-def write_all_atomically(
-    paths: Sequence[Path], sidecars: Sequence[str] = ()
-) -> Iterator[list[Path]]:
-    """Write a group of files atomically. If the last exists, all are complete and consistent.
-
-    `sidecars` are suffixes of files that a library may write beside the first. They move with it,
-    and those of an earlier file are removed, since they would override the new file's metadata.
-    """
-    prefix = _hash_name(paths[0])
-    temporary_paths = [path.with_name(f".{prefix}{secrets.token_hex(8)}.partial") for path in paths]
-    sidecar_pairs = [
-        (Path(f"{temporary_paths[0]}{suffix}"), Path(f"{paths[0]}{suffix}")) for suffix in sidecars
-    ]
-    backup_path = temporary_paths[0].with_suffix(".partial.earlier")
-    try:
-        yield temporary_paths
-        for file_path in chain(*map(list_files, temporary_paths)):
-            with file_path.open("r+b") as file:
-                os.fsync(file.fileno())
-        if len(paths) > 1:
-            paths[-1].unlink(missing_ok=True)
-        for new, old in sidecar_pairs:
-            if new.exists():
-                new.replace(old)
-            elif paths[0].exists():
-                old.unlink(missing_ok=True)
-        # A directory cannot replace another atomically.
-        if paths[0].exists() and temporary_paths[0].is_dir():
-            paths[0].replace(backup_path)
-        for temporary_path, path in zip(temporary_paths, paths, strict=True):
-            temporary_path.replace(path)
-    finally:
-        if backup_path.exists() and not paths[0].exists():
-            backup_path.replace(paths[0])
-        for temporary_path in (*temporary_paths, backup_path, *(new for new, _ in sidecar_pairs)):
-            _remove(temporary_path)
 
 
 @contextmanager

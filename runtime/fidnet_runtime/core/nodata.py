@@ -18,17 +18,32 @@ def to_float_with_nan(values: Array) -> Array:
     return floats
 
 
-def copy_with_nan(values: Array, floats: Array) -> None:
-    """Copy (bands, rows, columns) `values` into `floats`, with NaN for each nodata sample."""
+def copy_with_nan(values: Array, floats: Array) -> bool:
+    """Copy (bands, rows, columns) `values` into `floats`, with NaN for each nodata sample.
+
+    Returns:
+        False if there is certainly none.
+    """
     is_masked = isinstance(values, np.ma.MaskedArray)
     samples = np.ma.getdata(values) if is_masked else values
     copy_by_rows(samples, floats)
-    if values.dtype.kind != "u":
-        lowest, highest = float(samples.min()), float(samples.max())
-        if not (lowest > _HIGHEST_FILL and highest < 1e36):
-            np.copyto(floats, np.nan, where=find_nodata(floats))
-    if is_masked and np.ma.is_masked(values):
+    may_have_nodata = values.dtype.kind != "u" and not (
+        float(samples.min()) > _HIGHEST_FILL and float(samples.max()) < 1e36
+    )
+    if may_have_nodata:
+        np.copyto(floats, np.nan, where=find_nodata(floats))
+    if has_mask := is_masked and np.ma.is_masked(values):
         floats[np.ma.getmask(values)] = np.nan
+    return may_have_nodata or has_mask
+
+
+def reduce_extreme(values: Array, axis: int, is_maximum: bool) -> Array:
+    """Return the maximum or minimum along `axis` without NaN, and with no warning if all are."""
+    if isinstance(values, np.ndarray):
+        return np.asarray((np.fmax if is_maximum else np.fmin).reduce(values, axis))
+    filled = np.where(np.isnan(values), -np.inf if is_maximum else np.inf, values)
+    extreme: Array = filled.max(axis) if is_maximum else filled.min(axis)
+    return np.where(np.isinf(extreme), np.nan, extreme)
 
 
 def find_nodata(values: Array) -> Array:

@@ -8,6 +8,7 @@ from fidnet_runtime.core.arrays import Array
 from fidnet_runtime.core.devices import to_host
 
 MEDIAN_SQUARE = 0.455  # of unit Gaussian noise
+QUANTIZATION_VARIANCE = 1 / 12  # of a step of 1
 POWER_ITERATION_COUNT = 3
 
 
@@ -87,3 +88,19 @@ def extrapolate_tail(squares: Array, fraction: float, decade_count: float) -> fl
     ordered, last = np.sort(squares, axis=None), squares.size - 1
     near, far = ordered[int((1 - fraction) * last)], ordered[int((1 - fraction / 10) * last)]
     return float(far + decade_count * (far - near))
+
+
+def measure_noise_limit(sums: Array, term_count: int, skewness: Array, threshold: float) -> Array:
+    """Return the limit that each band's `sums` of noise exceed as rarely as a Gaussian `threshold`.
+
+    Noise that is not independent averages out more slowly, and may have longer tails, so both are
+    measured. Bernstein's inequality bounds the tail of faint counts.
+    """
+    spread = np.maximum(compute_robust_sigma(sums)[:, 0], math.sqrt(term_count))
+    if sums.size > 10_000:
+        # The squares of unit Gaussian noise pass 10.8 once in 1,000, and rise by 4.6 each decade.
+        squares = np.square(sums / spread[:, None].astype("f4"))
+        threshold = max(
+            threshold, extrapolate_tail(squares, 0.01, (threshold**2 - 10.8) / 4.6) ** 0.5
+        )
+    return np.asarray(spread * threshold * (1 + threshold * skewness / (3 * math.sqrt(term_count))))

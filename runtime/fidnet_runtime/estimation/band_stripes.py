@@ -47,6 +47,7 @@ MIN_LUMINOUS_RATIO = 1.5  # of the noise's variance in bright lines, over that i
 MAX_STRIPE_SIGMA = 10.0  # of a pixel's noise; a wide stripe is rarely larger
 MAX_NEARBY_ENERGY = 2.5  # around a partial stripe, in noise variances
 MIN_PATCH_WIDTH = 5  # lines; what fills most of them is broad
+MIN_SCENE_WIDTH, MIN_STEP_FRACTION = 7, 0.3
 MAX_GAIN_ERROR = 0.1  # detectors differ by a few percent
 
 
@@ -59,6 +60,7 @@ class BandStripes:
         is_striped: where that is significant.
         is_partial: where only part of a line has an error, which no offset describes.
         gains, means: a line also adds its gain times each sample's difference from its mean.
+        variance: of the offsets' errors.
         leakage: the fraction of the offsets' power that may remain along each scene spectrum.
     """
 
@@ -67,6 +69,7 @@ class BandStripes:
     is_partial: Array
     gains: Array
     means: Array
+    variance: Array
     leakage: float = 0.0
 
 
@@ -86,9 +89,9 @@ def estimate_band_stripes(
         sizes: (segments, lines), the valid pixels in each sum.
         removed_offsets: what has been subtracted from the lines already.
     """
-    offsets, gains, means = np.zeros((3, *removed_offsets.shape))
+    offsets, gains, means, variance = np.zeros((4, *removed_offsets.shape))
     is_striped, is_partial = np.zeros((2, *offsets.shape), bool)
-    stripes = BandStripes(offsets, is_striped, is_partial, gains, means)
+    stripes = BandStripes(offsets, is_striped, is_partial, gains, means, variance)
     if np.count_nonzero(is_long := sizes.sum(axis=0) >= MIN_LINE_LENGTH) < MIN_LINE_LENGTH:
         return stripes
     sums, sizes = sums.compress(is_long, axis=2), sizes[:, is_long]
@@ -103,7 +106,7 @@ def estimate_band_stripes(
         return stripes
     fitted = _fit_stripes(line_means, deviations, normalization, lengths.mean())
     offsets[:, is_long], is_striped[:, is_long] = fitted.offsets, fitted.is_striped
-    is_partial[:, is_long] = fitted.is_partial
+    is_partial[:, is_long], variance[:, is_long] = fitted.is_partial, fitted.variance
     gains[:, is_long], means[:, is_long] = fitted.gains, fitted.means
     return replace(stripes, leakage=fitted.leakage)
 
@@ -159,6 +162,7 @@ def _fit_stripes(
     errors, sparse, dense_variance = _separate_errors(observed, scene, variance)
     dense = (errors - sparse) * dense_variance / (variance + dense_variance)
     offsets = sparse * ~_find_absorptions(sparse * unit) + dense - dense.mean(axis=1, keepdims=True)
+    offsets -= _find_gradual_offsets(offsets)
     offsets *= ~_find_smooth_profiles(observed, errors)[:, None]
     offsets *= compute_coherence(errors * unit) < MIN_SCENE_COHERENCE
     # Only offsets above half a pixel's noise are worth the risk of moving a band's mean.
@@ -170,7 +174,7 @@ def _fit_stripes(
         model.compute_residual(means) / sigma / model.inflation[:, None]
     )
     offsets *= ~_find_luminous_bands(errors / math.sqrt(length), residual)[:, None]
-    offsets *= ~_find_absent_offsets(observed, offsets)[:, None]
+    offsets *= ~find_absent_offsets(observed, offsets)[:, None]
     texture = residual - residual.mean(axis=2, keepdims=True)  # less stripes along the other axis
     products = (texture[..., 1:] * texture[..., :-1]).mean(axis=(1, 2))
     offsets *= (products < MAX_TEXTURE_CORRELATION * np.square(texture).mean(axis=(1, 2)))[:, None]
@@ -183,7 +187,13 @@ def _fit_stripes(
     is_striped = offsets**2 > SAMPLE_THRESHOLD_SIGMA**2 * variance
     is_partial = _find_partial_stripes(residual)
     return BandStripes(
-        offsets * sigma, is_striped, is_partial, gains, means - offsets * sigma, float(leakage)
+        offsets * sigma,
+        is_striped,
+        is_partial,
+        gains,
+        means - offsets * sigma,
+        np.minimum(variance, offsets**2) * sigma**2,
+        float(leakage),
     )
 
 
@@ -250,6 +260,13 @@ def _separate_errors(observed: Array, scene: Array, variance: Array) -> tuple[Ar
     return errors, sparse, dense_variance
 
 
+def _find_gradual_offsets(offsets: Array) -> Array:
+    """Return the broad part of each band's offsets if it has no step, as under spectral smile."""
+    broad = filter_median(offsets, MIN_SCENE_WIDTH)
+    has_step = abs(np.diff(broad)).max(axis=1) > MIN_STEP_FRACTION * np.ptp(broad, axis=1)
+    return np.asarray(broad * ~has_step[:, None])
+
+
 def _find_smooth_profiles(observed: Array, errors: Array) -> Array:
     """Return the bands whose errors are much of a profile that is smooth, as only a scene is.
 
@@ -259,7 +276,7 @@ def _find_smooth_profiles(observed: Array, errors: Array) -> Array:
     return np.asarray(second < np.minimum(first, np.square(np.diff(errors)).sum(axis=1)) * 1.5)
 
 
-def _find_absent_offsets(observed: Array, offsets: Array) -> Array:
+def find_absent_offsets(observed: Array, offsets: Array) -> Array:
     """Return the bands whose own profiles lack their offsets, which have leaked from other bands.
 
     The profile's steps are regressed on the offsets' steps. True offsets give a slope of 1.

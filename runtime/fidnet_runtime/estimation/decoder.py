@@ -8,9 +8,9 @@ import numpy as np
 from fidnet_runtime.core.arrays import Array
 from fidnet_runtime.core.statistics import (
     compute_noise_edge,
-    compute_robust_sigma,
     decompose_symmetric,
     extrapolate_tail,
+    measure_noise_limit,
 )
 from fidnet_runtime.core.thresholds import (
     MEMBER_THRESHOLD_SIGMA,
@@ -89,7 +89,9 @@ def fit_loadings(sums: ComponentSums, noise: NoiseParameters, subspace: Subspace
         groups = np.array_split(fit, math.ceil(len(fit) / MAX_SMOOTHED_BAND_COUNT))
         smoothed = np.vstack([_smooth_loadings(group, noise.correlation_area) for group in groups])
         loadings = smoothed @ (rotation / lengths).T
-        loadings[~subspace.has_signal & ~_follows_neighbors(fit)] = 0  # or it would show a scene
+        loadings[~subspace.parameters.has_signal & ~_follows_neighbors(fit)] = (
+            0  # or it would show a scene
+        )
     loadings = (loadings * sigma).T * noise.mixed_sigma
     return np.vstack([loadings, (band_sums - component_sums @ loadings) / pixel_count])
 
@@ -138,11 +140,11 @@ def fit_decoder(
     skewness = subspace.skewness
     scores = pixels.compute_scores(loadings, sigma)
     sample_limit = (
-        _measure_limit(scores, 1, skewness, SAMPLE_THRESHOLD_SIGMA) / SAMPLE_THRESHOLD_SIGMA
+        measure_noise_limit(scores, 1, skewness, SAMPLE_THRESHOLD_SIGMA) / SAMPLE_THRESHOLD_SIGMA
     )
     windows = compute_box_sum(scores / sample_limit[:, None].astype("f4"), (0,))
     window_limit = (
-        _measure_limit(windows * sample_limit[:, None], 3, skewness, WINDOW_THRESHOLD_SIGMA)
+        measure_noise_limit(windows * sample_limit[:, None], 3, skewness, WINDOW_THRESHOLD_SIGMA)
         / sample_limit
     )
     cell_scores = compute_box_sum(
@@ -150,7 +152,7 @@ def fit_decoder(
     ) / math.sqrt(3)
     cell_skewness = skewness / (CELL_SIDE * math.sqrt(3))
     cell_limit = (
-        _measure_limit(cell_scores, 1, cell_skewness, WINDOW_THRESHOLD_SIGMA)
+        measure_noise_limit(cell_scores, 1, cell_skewness, WINDOW_THRESHOLD_SIGMA)
         / WINDOW_THRESHOLD_SIGMA
     )
     gaussian_energy = 1 + SAMPLE_THRESHOLD_SIGMA * math.sqrt(2 / len(sigma))
@@ -185,45 +187,6 @@ def fit_decoder(
 def measure_cell_energy(cells: ResidualSample, loadings: Array, sigma: Array) -> float:
     """Return the mean square residual of `cells`, over that of white noise of `sigma`."""
     return float(np.square(CELL_SIDE * cells.compute_scores(loadings, sigma)).mean())
-
-
-def find_line_signal(
-    removed_sums: Array, pixel_counts: Array, sigma: Array, skewness: Array
-) -> Array:
-    """Return the (lines, bands) means of the removed part along lines where they are signal.
-
-    That needs two adjacent bands. One band's line is what remains of a stripe.
-
-    Args:
-        removed_sums: (bands, lines), over `pixel_counts` pixels with noise of `sigma`.
-    """
-    scores = removed_sums / sigma[:, None] / np.sqrt(pixel_counts.clip(1))
-    limit = _measure_limit(
-        compute_box_sum(scores, (0,)),
-        3,
-        skewness / np.sqrt(pixel_counts.max()),
-        SAMPLE_THRESHOLD_SIGMA,
-    )
-    shared = np.minimum(abs(scores[1:]), abs(scores[:-1])) * (scores[1:] * scores[:-1] > 0)
-    is_pair = 3 * shared > limit[1:, None]
-    is_signal = np.pad(is_pair, [(1, 0), (0, 0)]) | np.pad(is_pair, [(0, 1), (0, 0)])
-    return np.asarray(compute_box_sum(is_signal, (0,)) * removed_sums / pixel_counts.clip(1)).T
-
-
-def _measure_limit(sums: Array, term_count: int, skewness: Array, threshold: float) -> Array:
-    """Return the limit that each band's `sums` of noise exceed as rarely as a Gaussian `threshold`.
-
-    Noise that is not independent averages out more slowly, and may have longer tails, so both are
-    measured. Bernstein's inequality bounds the tail of faint counts.
-    """
-    spread = np.maximum(compute_robust_sigma(sums)[:, 0], math.sqrt(term_count))
-    if sums.size > 10_000:
-        # The squares of unit Gaussian noise pass 10.8 once in 1,000, and rise by 4.6 each decade.
-        squares = np.square(sums / spread[:, None].astype("f4"))
-        threshold = max(
-            threshold, extrapolate_tail(squares, 0.01, (threshold**2 - 10.8) / 4.6) ** 0.5
-        )
-    return np.asarray(spread * threshold * (1 + threshold * skewness / (3 * math.sqrt(term_count))))
 
 
 def _estimate_error(

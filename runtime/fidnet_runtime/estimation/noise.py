@@ -59,6 +59,23 @@ def update_noise(previous: NoiseEstimate, model: FactorModel) -> NoiseEstimate:
     return replace(previous, parameters=parameters)
 
 
+def inherit_measurability(noise: NoiseEstimate, previous: NoiseEstimate) -> NoiseEstimate:
+    """Return `noise` with the sigmas of `previous` in the bands on whose noise the two disagree.
+
+    The sensor is the same, so a band should not be denoised in one section and not in the next.
+    """
+    current, earlier = noise.parameters, previous.parameters
+    if not (noise.is_white and previous.is_white):
+        return noise
+    differs = current.is_measurable != earlier.is_measurable
+    sigma = np.where(differs, earlier.sigma, current.sigma)
+    correction = current.signal_correction * sigma / current.sigma
+    parameters = replace(
+        current, sigma=sigma, signal_correction=correction, is_measurable=earlier.is_measurable
+    )
+    return replace(noise, parameters=parameters)
+
+
 def estimate_noise(
     moments: SpectralMoments, model: FactorModel, window: Array, mask: Array
 ) -> NoiseEstimate:

@@ -16,6 +16,7 @@ from fidnet_runtime.inference.parameters import NormalizationParameters
 DEPENDENT_VARIANCE_RATIO, ROUNDING_VARIANCE_RATIO = 1e-2, 1e-11
 # A cube of still lower rank is noise-free, or was rebuilt from components. It passes through.
 MAX_UPSAMPLING_FACTOR = 4.5
+MIN_LEVEL_COUNT = 8
 
 
 def fit_normalization(spectra: Array) -> NormalizationParameters:
@@ -44,10 +45,20 @@ def fit_normalization(spectra: Array) -> NormalizationParameters:
     if len(dependent):
         mean = complete.mean(axis=1)
         center[dependent] += (mean[is_dependent] - weights @ mean[~is_dependent]) * scale[dependent]
-    minimum = np.where(lowest >= 0, 0, -np.inf)
-    return NormalizationParameters(
-        center, scale, active, dependent, weights, minimum, np.full(len(bands), np.inf)
-    )
+    step, ceiling = estimate_quantization(ordered), np.full(len(bands), np.inf)
+    return NormalizationParameters(center, scale, active, dependent, weights, step, ceiling)
+
+
+def estimate_quantization(ordered: Array) -> Array:
+    """Return the smallest gap among each band's sorted samples.
+
+    A band of few levels, such as a mask, gets at most the typical band's.
+    """
+    with np.errstate(over="ignore", invalid="ignore"):
+        gaps = np.diff(ordered, axis=1)
+    step, level_count = np.where(gaps > 0, gaps, np.inf).min(1, initial=np.inf), (gaps > 0).sum(1)
+    typical = np.median(step[step < np.inf]) if (step < np.inf).any() else 0
+    return np.asarray(np.where(level_count < MIN_LEVEL_COUNT, step.clip(0, typical), step))
 
 
 def find_dependent_bands(spectra: Array, scale: Array) -> tuple[Array, Array]:

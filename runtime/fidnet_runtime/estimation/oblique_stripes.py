@@ -13,7 +13,6 @@ import numpy as np
 
 from fidnet_runtime.core.arrays import Array
 from fidnet_runtime.core.statistics import compute_covariance, decompose_symmetric
-from fidnet_runtime.estimation.band_stripes import MAX_GAIN_ERROR
 from fidnet_runtime.estimation.factors import (
     MIN_SCENE_COHERENCE,
     compute_coherence,
@@ -25,7 +24,12 @@ from fidnet_runtime.estimation.images import (
     compute_box_sum,
     find_most_valid_window,
 )
-from fidnet_runtime.estimation.parallel_lines import ParallelLines, rank_angles, refine_angle
+from fidnet_runtime.estimation.parallel_lines import (
+    MAX_AXIAL_DRIFT_PIXELS,
+    ParallelLines,
+    rank_angles,
+    refine_angle,
+)
 from fidnet_runtime.estimation.shared_stripes import MIN_IMAGE_SIDE, OFFSET_COMPONENT_COUNT
 
 DETAIL_SIGMA_PIXELS = 3.0  # most of a scene's energy is broader, and fills broader lines by chance
@@ -38,6 +42,10 @@ MAX_MODULATION, MAX_REMAINDER_MODULATION = 0.04, 0.1
 # the second they are too, unless they show in fewer bands than any material would.
 STRONG_ROAD_FRACTION, WEAK_ROAD_FRACTION = 0.9, 0.4
 ROAD_WIDTH_PIXELS = 6
+# Squared steps between lines. Their mean over the variance is 2 for independent lines, 1 for lanes
+# of three, and 0.25 for a wave of 12. Their lower half's mean over the whole's is 0.14 if Gaussian.
+MAX_LANE_STEP_ENERGY, MAX_SMOOTH_STEP_ENERGY, MAX_LANE_FLAT_ENERGY = 1.3, 0.25, 0.05
+MAX_LANE_SLANT_RADIANS = 0.1
 MIN_UNAFFECTED_BAND_COUNT = 4
 MAX_STRIPE_SIGMA_PIXELS = 24.0  # what is broader may be a gradient in the scene
 MAX_GAP_FRACTION = 0.05  # of the bands
@@ -109,7 +117,7 @@ def _fit_line_offsets(
     distances = np.arange(len(basis))[:, None] - pattern.bands
     below, above = (np.where(side >= 0, side, np.inf).min(1) for side in (distances, -distances))
     is_affected = below + above <= max(1, MAX_GAP_FRACTION * len(basis))
-    if not lines.is_oblique or np.count_nonzero(~is_affected) < MIN_UNAFFECTED_BAND_COUNT:
+    if np.count_nonzero(~is_affected) < MIN_UNAFFECTED_BAND_COUNT:
         return None
     scene = images - lines.expand_profiles(lines.compute_profiles(images))
     covariance = compute_covariance(scene.reshape(len(images), -1) * lines.weights)
@@ -143,8 +151,9 @@ def _fit_pattern(
         if not len(filters := _design_filters(images, selected, whitening, lines)):
             continue
         stripes, observed, spectra = _extract_stripes(filters, lines, images, mask, basis)
+        profiles = lines.compute_profiles(stripes)
         # A scene hardly matches a pure wave by chance, so crops that show faintly are not absent.
-        tested_spectra = observed if _is_single_wave(lines.compute_profiles(stripes)) else spectra
+        tested_spectra = observed if _is_single_wave(profiles) else spectra
         covariance = compute_covariance(stripes.reshape(len(stripes), -1))
         strengths = (
             np.sqrt(np.sum(tested_spectra @ covariance * tested_spectra, axis=1).clip(0)) / contrast
@@ -154,13 +163,9 @@ def _fit_pattern(
         is_shadow = np.square(light @ observed).sum() > 0.9 * (light @ light) * energy
         road_fraction = _compute_road_fraction(selected @ lines.compute_profiles(detail), lines)
         is_road = road_fraction > WEAK_ROAD_FRACTION and is_affected.mean() > 1 / 3
-        is_unlike_light = _is_unlike_light(spectra * unit[:, None], is_affected, lines.is_oblique)
-        # A printed or extruded product has lines along an axis too, but of more contrast.
-        is_small = np.sum(spectra @ covariance * spectra) < np.sum(
-            np.square(MAX_GAIN_ERROR * light[is_affected])
-        )
-        is_product = not (lines.is_oblique or is_small)
-        if is_significant and is_unlike_light and not (is_shadow or is_road or is_product):
+        is_unlike_light = _is_unlike_light(spectra * unit[:, None], is_affected)
+        is_scene = is_shadow or is_road or _are_lanes(profiles, lines)
+        if is_significant and is_unlike_light and not is_scene:
             angle = (math.degrees(lines.angle) + 89) % 180 - 89
             return ObliqueStripes(angle, spectra, stripes, np.flatnonzero(is_affected))
     return None
@@ -169,6 +174,23 @@ def _fit_pattern(
 def _is_single_wave(profiles: Array) -> bool:
     power = np.square(abs(np.fft.rfft(profiles))).sum(axis=0)
     return bool(compute_box_sum(power, (0,)).max() > MIN_STRIPE_FRACTION * power.sum())
+
+
+def _are_lanes(profiles: Array, lines: ParallelLines) -> bool:
+    """Return whether the lines are strips of a material: flat with few edges, or along an axis.
+
+    Along an axis, only lines that are independent of one another are certain to be the sensor's.
+    """
+    is_long = lines.counts > np.median(lines.counts) / 2
+    profiles, lag = profiles[:, is_long], lines.lines_per_pixel
+    steps = np.sort(np.square(profiles[:, lag:] - profiles[:, :-lag]).sum(axis=0))
+    step_energy = steps.mean() / profiles.var(axis=1).sum()
+    if lines.drift <= MAX_AXIAL_DRIFT_PIXELS:
+        return bool(step_energy < MAX_LANE_STEP_ENERGY or _is_single_wave(profiles))
+    if steps[: len(steps) // 2].mean() < MAX_LANE_FLAT_ENERGY * steps.mean():
+        return bool(step_energy < MAX_LANE_STEP_ENERGY)
+    is_near_axis = abs(math.sin(2 * lines.angle)) < 2 * MAX_LANE_SLANT_RADIANS
+    return bool(is_near_axis and step_energy < MAX_SMOOTH_STEP_ENERGY)
 
 
 def _extract_detail(images: Array, mask: Array) -> Array:
@@ -262,7 +284,7 @@ def _separate_stripes(images: Array, lines: ParallelLines, variance: Array) -> t
     steepness = (smooth(profiles**2, 0.6) - smooth(profiles, 0.6) ** 2).clip(0)
     energy, centered = lines.compute_profiles(residual * residual), steepness - mean(steepness)
     slope = mean(centered * energy) / (mean(centered**2) + 1e-30)
-    displaced = slope.clip(0, 1.5) * steepness * lines.is_oblique
+    displaced = slope.clip(0, 1.5) * steepness
     background = np.maximum(mean(energy - displaced), variance[:, None])
     # A scene is as broad along the lines as across them, and broader than any stripes are.
     sigma = 1.3 * DETAIL_SIGMA_PIXELS
@@ -304,15 +326,10 @@ def _estimate_spectra(
     return observed, spectra
 
 
-def _is_unlike_light(spectra: Array, is_affected: Array, is_oblique: bool) -> bool:
-    """Return whether stripes are absent from many bands, or differ from each band to the next.
-
-    Along rows and columns, `estimate_band_stripes` has decided on all that few bands share.
-    """
+def _is_unlike_light(spectra: Array, is_affected: Array) -> bool:
+    """Return whether stripes are absent from many bands, or differ from each band to the next."""
     weights, band_count = np.square(spectra).sum(axis=0) + 1e-300, len(is_affected)
     roughness = 1 - np.average(compute_coherence(spectra), weights=weights)
     is_absent = np.count_nonzero(~is_affected) >= max(MIN_UNAFFECTED_BAND_COUNT, band_count / 3)
     min_roughness = max(1 - MIN_SCENE_COHERENCE, MIN_UNAFFECTED_BAND_COUNT / band_count)
-    if not is_oblique:
-        return bool(is_absent and np.count_nonzero(is_affected) >= MIN_UNAFFECTED_BAND_COUNT)
     return bool(is_absent or roughness > min_roughness)

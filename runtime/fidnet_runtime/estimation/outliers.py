@@ -6,7 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fidnet_runtime.core.arrays import Array
-from fidnet_runtime.core.statistics import compute_covariance, compute_robust_sigma
+from fidnet_runtime.core.statistics import (
+    MEDIAN_SQUARE,
+    compute_covariance,
+    compute_median,
+    compute_robust_sigma,
+)
 from fidnet_runtime.core.thresholds import SAMPLE_THRESHOLD_SIGMA
 from fidnet_runtime.estimation.factors import FactorModel, fit_factors
 from fidnet_runtime.estimation.images import apply_spectral_matrix
@@ -24,6 +29,8 @@ MAX_PIXEL_LEVERAGE = 0.2  # more means a factor of under five pixels, which may 
 SUPPORTED_OUTLIER_RATES = (0.003, 0.015)  # between these, adjacent outliers become likely by chance
 GAUSSIAN_DEPTH_SIGMA = 3.5  # how far below its mean the lowest of a few thousand samples lies
 GAUSSIAN_QUANTILE_RATIO = 5.09  # of the 95% and the 30% quantile of its magnitude
+BRIGHT_FRACTION = 0.05  # of a band's samples, whose noise is measured apart
+MEDIAN_THRESHOLD = 4.7  # over the root of their count: four standard errors of a median magnitude
 DEAD_WEIGHT_RATIO = 0.4  # of its band's mean weight; a line with less is dead
 
 
@@ -95,16 +102,21 @@ def fit_outlier_model(
     predicted = filled - model.compute_residual(filled - mean[:, None])
     residual = sample.observed - predicted
     counts = sample.prior.sum(axis=1)
-    magnitudes = np.sort(np.where(sample.prior, abs(residual), np.inf), axis=1)
-    median = np.nan_to_num(magnitudes[np.arange(len(filled)), counts // 2], posinf=1)
+    magnitudes = np.where(sample.prior, abs(residual), np.inf)
+    median = np.nan_to_num(np.sort(magnitudes)[np.arange(len(filled)), counts // 2], posinf=1)
     rms = np.sqrt((weight * residual**2).sum(axis=1) / (weight.sum(axis=1) + 1e-6))
     skewness = estimate_skewness(np.where(weight > 0.5, filled, mean[:, None]), model.sigma)
     # The median starts the iteration under dense outliers, but says nothing of sparse counts.
     sigma = np.where(skewness > 0.25, rms, np.minimum(rms, 2.2 * median)).clip(1e-3 * model.sigma)
+    slope, knee = _fit_variance_law(
+        predicted, np.where(sample.prior, magnitudes, median[:, None]), median
+    )
+    slope, intercept = slope / sigma**2, -knee * slope / sigma**2
     outlier_probability = sample.prior * (1 - weight)
     # The first E-step finds only extreme outliers. A pixel counts once, since all bands of a rare
     # material deviate.
-    is_extreme = sample.prior & (abs(residual) > SAMPLE_THRESHOLD_SIGMA * sigma[:, None])
+    variance = (predicted * slope[:, None] + intercept[:, None]).clip(1) * sigma[:, None] ** 2
+    is_extreme = sample.prior & (residual**2 > SAMPLE_THRESHOLD_SIGMA**2 * variance)
     min_rate = np.mean(is_extreme.sum(axis=0) == 1) / len(filled)
     rate = (outlier_probability.sum(axis=1) / (counts + 1)).clip(max(1e-6, min_rate), 0.8)
     outlier_range = np.maximum(5 * filled.std(axis=1) / sigma, MIN_OUTLIER_RANGE_SIGMA)
@@ -113,7 +125,25 @@ def fit_outlier_model(
     parameters = build_outlier_parameters(
         model, mean, sigma, threshold, skewness, rate, inlier_fraction
     )
-    return parameters, predicted
+    return replace(parameters, variance_slope=slope, variance_intercept=intercept), predicted
+
+
+def _fit_variance_law(predicted: Array, magnitudes: Array, median: Array) -> tuple[Array, Array]:
+    """Return each band's slope of the residual variance against the prediction, and its knee.
+
+    The line runs from 0 at the median prediction to the robust variance of the brightest samples.
+    It is flat unless their `magnitudes` significantly exceed the `median` of all.
+    """
+    count = max(1, int(BRIGHT_FRACTION * predicted.shape[1]))
+    index = np.argpartition(predicted, -count, axis=1)[:, -count:]
+    level, magnitude = (
+        compute_median(np.take_along_axis(array, index, 1))[:, 0]
+        for array in (predicted, magnitudes)
+    )
+    knee = compute_median(predicted)[:, 0]
+    is_significant = magnitude > median * (1 + MEDIAN_THRESHOLD / math.sqrt(count))
+    variance = np.where(is_significant & np.isfinite(magnitude), magnitude, 0) ** 2 / MEDIAN_SQUARE
+    return variance / (level - knee + 1e-6), knee
 
 
 def find_contaminated_bands(sample: OutlierSample, predicted: Array, skewness: Array) -> Array:
@@ -196,6 +226,12 @@ def build_outlier_parameters(
         support=SUPPORT_WEIGHT * np.interp(outlier_rate, SUPPORTED_OUTLIER_RATES, (1, 0)),
         skewness=skewness,
         inlier_fraction=inlier_fraction,
+        row_support=np.zeros(len(mean)),
+        partner_index=np.arange(len(mean)),
+        partner_minimum=np.full(len(mean), np.inf),
+        max_run_count=np.array([np.inf]),
+        variance_slope=np.zeros(len(mean)),
+        variance_intercept=np.zeros(len(mean)),
     )
 
 
@@ -226,9 +262,11 @@ def compute_misfit(outliers: OutlierParameters, spectra: Array) -> Array:
     return np.asarray(spectra - fit - outliers.bias[:, None].astype(spectra.dtype))
 
 
-def measure_noise_ratio(outliers: OutlierParameters, spectra: Array) -> Array:
+def measure_noise_ratio(outliers: OutlierParameters, spectra: Array, is_inlier: Array) -> Array:
     """Return each band's robust residual sigma in (bands, pixels) over that of the model."""
-    sigma = compute_robust_sigma(compute_misfit(outliers, spectra))[:, 0]
+    magnitudes = np.sort(np.where(is_inlier, abs(compute_misfit(outliers, spectra)), np.inf))
+    median = magnitudes[np.arange(len(spectra)), is_inlier.sum(axis=1) // 2].clip(0, 1e30)
+    sigma = median / math.sqrt(MEDIAN_SQUARE)
     return np.asarray(sigma * outliers.inflation * outliers.residual_scale)
 
 

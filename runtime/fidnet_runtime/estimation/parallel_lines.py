@@ -35,10 +35,6 @@ class ParallelLines:
     lines_per_pixel: int
     drift: float
 
-    @property
-    def is_oblique(self) -> bool:
-        return self.drift > MAX_AXIAL_DRIFT_PIXELS
-
     @classmethod
     def create(cls, angle: float, valid_pixel_mask: Array) -> "ParallelLines":
         """`angle` is in radians from the rows, clockwise on screen."""

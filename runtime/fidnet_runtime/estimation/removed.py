@@ -11,6 +11,7 @@ MAX_SCENE_FRACTION = 0.5  # of the removed energy; with more, the band is better
 MAX_CLUSTERED_FRACTION = 0.25  # of the outliers, beyond those that have a neighbour at random
 MAX_OUTLIER_FRACTION = 0.85  # the other samples are then no evidence of what the band measures
 MAX_COUNTED_SIGMA = 3.0  # so that a few bright pixels do not decide for a band
+MIN_STRIPE_FRACTION = 0.2  # of the removed energy; the eye sees about this much
 MIN_CLUSTERED_COUNT = 8  # pairs of adjacent outliers
 
 
@@ -33,10 +34,14 @@ class RemovedRows:
 
 @dataclass(frozen=True)
 class RemovedCheck:
-    """The fraction of each band's removed energy that looks like scene, and its verdict."""
+    """The fraction of each band's removed energy that looks like scene, and its verdict.
+
+    `is_striped` marks the bands in which much of it is constant along the columns.
+    """
 
     structure: Array
     has_failed: Array
+    is_striped: Array
 
 
 def check_removed(
@@ -53,15 +58,14 @@ def check_removed(
         clustering: of each band's outliers, from `measure_clustering`.
     """
     first, second = (
-        _subtract_mean(rows.removed.clip(-MAX_COUNTED_SIGMA, MAX_COUNTED_SIGMA), rows.is_inlier)
+        np.where(rows.is_inlier, rows.removed.clip(-MAX_COUNTED_SIGMA, MAX_COUNTED_SIGMA), 0)
         for rows in (upper, lower)
     )
     # The output of the same row would hold some of the same noise.
     output = _subtract_mean(lower.output, lower.is_inlier)
     energy = _sum_products(first, first)
-    structure = _sum_diagonal_products(first, second, column_lag) / (
-        np.sqrt(energy * _sum_products(second, second)) + 1e-30
-    )
+    norm = np.sqrt(energy * _sum_products(second, second)) + 1e-30
+    structure = _sum_diagonal_products(first, second, column_lag) / norm
     output_correlation = _sum_products(first, output) / (
         np.sqrt(energy * _sum_products(output, output)) + 1e-30
     )
@@ -76,7 +80,10 @@ def check_removed(
     has_failed |= outlier_counts > MAX_OUTLIER_FRACTION * (inlier_counts + outlier_counts)
     has_failed |= clustering > MAX_CLUSTERED_FRACTION
     clustered_fraction = clustering * (MAX_SCENE_FRACTION / MAX_CLUSTERED_FRACTION)
-    return RemovedCheck(np.maximum(scene_fraction, clustered_fraction), has_failed)
+    is_striped = _sum_products(first, second) / norm - structure > np.maximum(
+        MIN_STRIPE_FRACTION, 1.5 * margin
+    )
+    return RemovedCheck(np.maximum(scene_fraction, clustered_fraction), has_failed, is_striped)
 
 
 def measure_clustering(upper: Array, lower: Array, column_lag: int) -> Array:

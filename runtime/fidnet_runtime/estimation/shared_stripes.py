@@ -27,7 +27,10 @@ from fidnet_runtime.estimation.images import (
     compute_box_sum,
 )
 
-MIN_IMAGE_SIDE = 24
+MIN_IMAGE_SIDE, RUN_ROW_COUNT = 24, 8
+MIN_VARIANCE_RATIO = (
+    2.5  # the same at any width, since adjacent or repeated rows are not independent
+)
 GAIN_COMPONENT_COUNT, OFFSET_COMPONENT_COUNT = 12, 32  # the strongest, which are examined
 MIN_DETECTION_STATISTIC = (
     24.0  # over the root of the column count: the errors' variance over their estimates'
@@ -42,12 +45,14 @@ MAX_STRIPE_PERIOD_PIXELS = 16  # in longer periods, steps cannot tell stripes fr
 class SharedStripes:
     """Each column adds `gains` times the light, and (components, columns) `offsets`.
 
-    `affects_all_bands` says that all bands have the same error.
+    `affects_all_bands` says that all bands have the same error. `error_ratio` is the variance that
+    the correction leaves, over its own.
     """
 
     gains: Array
     offsets: Array
     affects_all_bands: bool
+    error_ratio: float
 
 
 def is_above_noise(prior_power: Array, component_count: int) -> bool:
@@ -71,7 +76,7 @@ def estimate_shared_stripes(
     offsets = np.zeros((len(images), column_count))
     # Runs of eight rows, so that steps down the columns stay steps between neighbours.
     stride = max(1, row_count // max(96, WINDOW_SIDE**2 // column_count))
-    rows = np.flatnonzero(np.arange(row_count) // 8 % stride == 0)
+    rows = np.flatnonzero(np.arange(row_count) // RUN_ROW_COUNT % stride == 0)
     has_prior = is_above_noise(prior_power, len(images))
     images = images[: OFFSET_COMPONENT_COUNT if has_prior else GAIN_COMPONENT_COUNT][:, rows]
     is_pair = (valid_pixel_mask[:, 1:] & valid_pixel_mask[:, :-1])[rows]
@@ -91,7 +96,9 @@ def estimate_shared_stripes(
     offsets[strongest] += uniform_offsets
     affects_all_bands = bool(gains.any() or uniform_offsets.any())
     return (
-        SharedStripes(gains, offsets, affects_all_bands) if affects_all_bands or has_prior else None
+        SharedStripes(gains, offsets, affects_all_bands, 0.15)
+        if affects_all_bands or has_prior
+        else None
     )
 
 
@@ -140,11 +147,21 @@ def _estimate_steps(steps: Array, shape: Array | int, weights: Array) -> tuple[A
         step = sums[0] / (sums[1] + 1e-20)
         misfit = abs(energy - 2 * step * numerator + step * step * weight_sum) / steps.shape[1]
         inlier_weight = (1 / (1 + compute_box_sum(misfit, (2,)) / 3)) ** 2
-    upper, lower = (inlier_weight * numerator).sum(axis=2, dtype=float)
-    upper_weight, lower_weight = (inlier_weight * weight_sum).sum(axis=2, dtype=float) + 1e-30
-    # The difference of the halves' estimates, scaled to the error of the whole's.
-    error = (upper * lower_weight - lower * upper_weight) / np.sqrt(upper_weight * lower_weight)
-    return (upper + lower) / (upper_weight + lower_weight), error / (upper_weight + lower_weight)
+    terms = [np.concatenate(inlier_weight * term, axis=1) for term in (numerator, weight_sum)]
+    # Rows that repeat can make two halves agree, so alternate runs of rows are compared too.
+    rows, errors = np.arange(2 * half), []
+    for is_first in (rows < half, rows // RUN_ROW_COUNT % 2 == 0):
+        split = np.stack([is_first, ~is_first]).astype("f4")
+        (first, second), (first_weight, second_weight) = (
+            (split @ term).astype(float).swapaxes(0, 1) for term in terms
+        )
+        total_weight = first_weight + second_weight + 1e-30
+        # The difference of the two estimates, scaled to the error of the whole's.
+        difference = first * second_weight - second * first_weight
+        errors.append(difference / np.sqrt(first_weight * second_weight + 1e-60) / total_weight)
+    return (first + second) / total_weight, max(
+        errors, key=lambda error: float(np.median(abs(error)))
+    )
 
 
 def _estimate_white_errors(steps: Array, shape: Array, weights: Array) -> tuple[Array, float]:
@@ -158,7 +175,9 @@ def _estimate_white_errors(steps: Array, shape: Array, weights: Array) -> tuple[
     high = np.s_[column_count // 3 :]
     power = abs(_transform_steps(steps)[0, high] / _compute_step_response(column_count)[high]) ** 2
     variance = min(total, compute_median(power).item() / MEDIAN_SQUARE) - null
-    is_significant = variance > MIN_DETECTION_STATISTIC / math.sqrt(column_count) * null
+    is_significant = (
+        variance > max(MIN_VARIANCE_RATIO, MIN_DETECTION_STATISTIC / math.sqrt(column_count)) * null
+    )
     is_plausible = total < min(MAX_GAIN_ERROR**2, 3 * (variance + null))  # small, and not periodic
     is_relevant = variance * float((shape * shape).sum(axis=0).mean()) > MIN_ERROR_VARIANCE
     if not (is_significant and is_plausible and is_relevant):

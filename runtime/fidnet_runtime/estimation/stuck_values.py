@@ -8,6 +8,7 @@ import numpy as np
 from fidnet_runtime.core.arrays import Array
 from fidnet_runtime.core.statistics import compute_median
 from fidnet_runtime.core.thresholds import CONFIRMED_THRESHOLD_SIGMA
+from fidnet_runtime.estimation.images import compute_box_sum
 from fidnet_runtime.inference.parameters import StuckValues
 
 PEAK_COUNT = 2
@@ -141,6 +142,9 @@ def find_flat_lines(samples: Array, pixel_noise_sigma: Array) -> Array:
         return np.asarray(is_flat)
     is_flat &= is_flat.mean(axis=1, keepdims=True) < 1 / 3
     is_flat &= spans < 0.1 * np.fmin(np.roll(spans, 6, axis=0), np.roll(spans, -6, axis=0))
+    # Adjacent bands that are flat at their maximum are saturated.
+    is_clipped = is_flat & (np.fmin.reduce(samples) >= np.fmax.reduce(samples, axis=(0, 1)))
+    is_flat &= ~(is_clipped & (compute_box_sum(1 * is_clipped, (1,)) > 1))
     lines, bands = np.nonzero(is_flat)
     step = max(1, samples.shape[1] // 32)
     others = samples[:, ::step][..., bands]

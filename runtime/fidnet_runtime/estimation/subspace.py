@@ -36,13 +36,11 @@ class SubspaceEstimate:
 
     Attributes:
         pixel_count: the independent pixels behind the covariance.
-        has_signal: False for the bands that hold nothing but noise.
         skewness: of each band's noise.
     """
 
     parameters: SubspaceParameters
     pixel_count: float
-    has_signal: Array
     skewness: Array
 
 
@@ -88,6 +86,8 @@ def estimate_subspace(
     if basis.shape[1] > MAX_SPATIAL_COMPONENT_COUNT:
         ranks = np.argsort(np.argsort(-np.square(basis.T.astype("f4") @ cells).sum(axis=1)))
         basis = basis[:, np.argsort(ranks >= MAX_SPATIAL_COMPONENT_COUNT, kind="stable")]
+    # An eigenvector's sign is arbitrary, and would otherwise follow the engine's rounding.
+    basis = basis * np.where(np.cos(np.arange(band_count) ** 2) @ basis < 0, -1, 1)
     variances = np.einsum("bk,bk->k", basis, covariance @ basis)
     # A direction that was selected for its variance also holds more than its share of noise.
     excess = variances - 1
@@ -99,9 +99,15 @@ def estimate_subspace(
     )
     has_signal = chi_squared > rank + PIXEL_THRESHOLD_SIGMA * (math.sqrt(2 * rank) + 2)
     parameters = SubspaceParameters(
-        moments.mean, basis, variances, sigma, compute_tails(skewness, basis)
+        moments.mean,
+        basis,
+        variances,
+        sigma,
+        compute_tails(skewness, basis),
+        has_signal,
+        np.sqrt(moments.covariance.diagonal().clip(0)),
     )
-    return SubspaceEstimate(parameters, pixel_count, has_signal, skewness)
+    return SubspaceEstimate(parameters, pixel_count, skewness)
 
 
 def compute_tails(skewness: Array, basis: Array) -> Array:

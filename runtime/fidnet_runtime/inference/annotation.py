@@ -1,22 +1,23 @@
-"""Runs the graphs that give each sample a standard error and quality flags."""
+"""Each sample's standard error and quality flags, on request."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from fidnet_runtime.backends.graph_engine import GraphEngine, Tensors
+from fidnet_runtime.backends.graph_engine import GraphEngine
 from fidnet_runtime.core.arrays import Array
-from fidnet_runtime.inference.parameters import NormalizationParameters, PipelineParameters
+from fidnet_runtime.core.quality import QualityFlag
+from fidnet_runtime.core.statistics import QUANTIZATION_VARIANCE
+from fidnet_runtime.inference.parameters import PipelineParameters
+from fidnet_runtime.inference.reconstruction import Reconstruction
+from fidnet_runtime.inference.rows import select_bands
 from fidnet_runtime.inference.spatial import pad_components
-from fidnet_runtime.inference.stages import (
-    Lines,
-    build_line_inputs,
-    find_noisy_bands,
-)
+from fidnet_runtime.inference.stages import pad_columns, pad_rows
 from fidnet_runtime.model.graphs import CELL_SIDE
 
 # Fitted to the 95% intervals of training scenes under white, shot and mixture noise.
 ACTIVITY_WEIGHT, SMOOTH_ERROR_FRACTION, LEVERAGE_WEIGHT = 1.75, 0.02, 3.0
+PATTERN_ERROR_FRACTION = 0.05  # of an oblique pattern's variance, and at most of the noise's
 
 
 class Annotations(NamedTuple):
@@ -28,64 +29,78 @@ class Annotations(NamedTuple):
 
 def annotate_rows(
     engine: GraphEngine,
-    values: Array,
-    output: Array,
-    decoded: Tensors,
-    lines: Lines,
+    result: Reconstruction,
     parameters: PipelineParameters,
-    graph_normalization: NormalizationParameters,
+    unchanged: Array,
+    input_error: Array,
 ) -> Annotations:
-    """Return the float buffers that describe `output`, from the tensors of `decode_rows`.
+    """Return the buffers that describe all bands of `result`.
 
     Args:
-        graph_normalization: that of `values` and `output`.
+        unchanged, input_error: the bands that were left unchanged, and their standard errors.
     """
+    assert result.flags is not None
+    assert result.restored is not None
+    normalization, source = parameters.normalization, result.rows.source
+    sources, sigma = normalization.find_main_sources(), parameters.noise.sigma
+    errors = select_bands(engine, _estimate_errors(engine, result, parameters), sources)
+    if len(dependent := normalization.dependent):  # they follow their main source
+        ratios = np.sqrt(normalization.dependent_weights**2 @ sigma**2) / sigma[sources[dependent]]
+        ratios *= (
+            normalization.scale[dependent]
+            / normalization.scale[normalization.active][sources[dependent]]
+        )
+        errors[:, dependent] *= engine.to_device(ratios.clip(0, 1e30)[:, None])
+    flags = result.flags.astype(np.uint8) | (result.restored > 0.5) * np.uint8(QualityFlag.RESTORED)
+    flags = select_bands(engine, flags, sources)
+    if len(unchanged):
+        errors[:, unchanged], flags[:, unchanged] = (
+            engine.to_device(input_error[:, None]),
+            0,
+        )
+    ceiling = engine.to_device(source.normalization.ceiling[:, None])
+    for flag, mask in (
+        (QualityFlag.SATURATED, (source.values >= ceiling) & (result.output >= ceiling)),
+        (QualityFlag.NO_DATA, np.isnan(source.values)),
+    ):
+        errors[mask], flags[mask] = np.nan, int(flag)
+    return Annotations(errors, flags)
+
+
+def _estimate_errors(
+    engine: GraphEngine, result: Reconstruction, parameters: PipelineParameters
+) -> Array:
+    """Return the standard errors of the active bands in the cube's unit."""
     normalization, noise, decoder = parameters.normalization, parameters.noise, parameters.decoder
-    expansion = normalization.build_expansion()
-    samples = engine.run(
-        "flag_samples",
-        **decoded,
-        **build_line_inputs("weight", *(~defects.is_dead for defects in lines)),
-        **build_line_inputs("stripe", *(defects.is_striped for defects in lines)),
-    )
-    if expansion.shape[0] < expansion.shape[1]:  # a dependent band takes its main source's flags
-        selection = np.arange(len(expansion)) == normalization.find_main_sources()[:, None]
-        samples = {
-            name: engine.run("mix_bands", spectra=buffer, matrix=selection)["mixed"]
-            for name, buffer in samples.items()
-        }
+    subspace, source = parameters.subspace, result.rows.source
+    columns, rows = parameters.get_lines(source.shape[0])
+    count, scale = result.components["denoised"].shape[1], normalization.scale[normalization.active]
     # The loadings are a regression, whose error at a pixel grows with that pixel's leverage.
-    subspace, pixel_count = parameters.subspace, len(lines[0].offset) * len(lines[1].offset)
     signal_variances = (subspace.variances / subspace.sigma**2 - 1).clip(0)
-    energies = pixel_count / noise.correlation_area * signal_variances + len(subspace.basis)
-    component_count = decoded["denoised"].shape[1]
-    activity = engine.run(
-        "measure_activity",
-        **decoded,
-        inverse_energy=pad_components(LEVERAGE_WEIGHT / energies, component_count),
+    energies = np.prod(source.shape) / noise.correlation_area * signal_variances + len(
+        subspace.basis
     )
-    loadings = noise.color_spectra(decoder.loadings / noise.mixed_sigma) @ expansion
-    smooth_variance = SMOOTH_ERROR_FRACTION * np.square(loadings).sum(axis=0)
-    noise_variance = noise.sigma**2 @ expansion**2
+    squared_loadings = noise.color_spectra(decoder.loadings / noise.mixed_sigma) ** 2
     floor = np.square(decoder.floor) + np.square(decoder.cell_floor) / CELL_SIDE**2
-    residual_variance = (noise.sigma**2 * floor) @ expansion**2
-    is_undecidable = expansion[noise.is_undecidable].any(axis=0)
-    is_noisy = find_noisy_bands(normalization, noise) | is_undecidable
-    is_rejected = parameters.is_rejected | is_undecidable
+    pattern_variance = parameters.pattern.variance if parameters.pattern else 0
+    pattern_variance = np.minimum(PATTERN_ERROR_FRACTION * pattern_variance, noise.sigma**2)
+    assert result.restored is not None
     outputs = engine.run(
         "estimate_errors",
-        values=values,
-        output=output,
-        level=decoded["level"],
-        **activity,
-        **samples,
-        squared_loadings=pad_components(
-            ACTIVITY_WEIGHT * loadings**2 * ~is_rejected, component_count
-        ).T,
-        base_variance=np.where(is_rejected, noise_variance, smooth_variance + residual_variance),
-        noise_variance=noise_variance,
-        ceiling=graph_normalization.ceiling,
-        error_scale=(normalization.scale * is_noisy).clip(0, np.finfo("f4").max),
-        flag_scale=is_noisy & ~is_rejected,
+        **result.components,
+        filled=result.rows.repaired.filled,
+        restored=result.restored,
+        pixel_mask=source.pixel_mask,
+        loadings=decoder.stack_loadings(count),
+        inverse_energy=pad_components(LEVERAGE_WEIGHT / energies, count),
+        squared_loadings=pad_components(ACTIVITY_WEIGHT * squared_loadings, count).T,
+        column_variance=pad_columns(columns.variance + pattern_variance),
+        row_variance=pad_rows(rows.variance),
+        sliding_scale=decoder.sliding_scale,
+        base_variance=SMOOTH_ERROR_FRACTION * squared_loadings.sum(axis=0) + noise.sigma**2 * floor,
+        noise_variance=noise.sigma**2,
+        min_variance=QUANTIZATION_VARIANCE
+        * (normalization.step[normalization.active] / scale) ** 2,
+        error_scale=scale.clip(0, np.finfo("f4").max),
     )
-    return Annotations(outputs["standard_error"], outputs["final_flags"])
+    return outputs["standard_error"]

@@ -4,12 +4,21 @@ Most fields are graph inputs of the same name. Unless stated otherwise, a vector
 each active band, in the normalized unit `(value - center) / scale`.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fidnet_runtime.core.arrays import Array
-from fidnet_runtime.core.thresholds import MIN_WHITE_FRACTION
+from fidnet_runtime.core.thresholds import (
+    MIN_WHITE_FRACTION,
+    SAMPLE_THRESHOLD_SIGMA,
+    WINDOW_THRESHOLD_SIGMA,
+)
+from fidnet_runtime.model.graphs import CELL_SIDE
+
+# Of one line, and of a band's median line. The second is a tenth of the noise's energy.
+MAX_UNFLAGGED_CORRECTION_SIGMA, MAX_UNFLAGGED_TYPICAL_SIGMA = 1.0, 0.2
 
 
 @dataclass(frozen=True)
@@ -21,7 +30,7 @@ class NormalizationParameters:
         dependent: the indices of the bands that are linear combinations of those. All others pass
             through.
         dependent_weights: (dependent, active), those combinations in the normalized unit.
-        minimum: 0 for a band without negative values, else -inf.
+        step: the quantization step, or 0 if it is unknown.
         ceiling: the saturation level, or inf.
     """
 
@@ -30,7 +39,7 @@ class NormalizationParameters:
     active: Array
     dependent: Array
     dependent_weights: Array
-    minimum: Array
+    step: Array
     ceiling: Array
 
     @property
@@ -56,11 +65,8 @@ class NormalizationParameters:
 
     def to_normalized_unit(self) -> "NormalizationParameters":
         """Return the parameters for values that have been normalized already."""
-        minimum, ceiling = (
-            (limit - self.center) / self.scale for limit in (self.minimum, self.ceiling)
-        )
-        ones = np.ones_like(self.scale)
-        return replace(self, center=0 * ones, scale=ones, minimum=minimum, ceiling=ceiling)
+        ones, ceiling = np.ones_like(self.scale), (self.ceiling - self.center) / self.scale
+        return replace(self, center=0 * ones, scale=ones, ceiling=ceiling)
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,7 @@ class LineDefects:
         is_partial: that is for an error along part of its length. Otherwise it measures nothing.
         is_striped: its error is significant, and is reported.
         gain, bias: applied after outliers are repaired, as `gain * sample + bias`.
+        variance: that of the error which the correction leaves.
     """
 
     offset: Array
@@ -81,11 +88,30 @@ class LineDefects:
     is_striped: Array
     gain: Array
     bias: Array
+    variance: Array
 
     @classmethod
     def create_empty(cls, line_count: int, band_count: int) -> "LineDefects":
         zeros = np.zeros((line_count, band_count), np.float32)
-        return cls(zeros, zeros > 0, zeros > 0, zeros > 0, zeros + 1, zeros)
+        return cls(zeros, zeros > 0, zeros > 0, zeros > 0, zeros + 1, zeros, zeros)
+
+    def drop_affine_correction(self) -> "LineDefects":
+        return replace(self, gain=np.ones_like(self.gain), bias=np.zeros_like(self.bias))
+
+    def drop_bands(self, is_dropped: Array) -> "LineDefects":
+        """Return the defects without any offset or gain in these bands."""
+        offset, bias, gain = (
+            array * ~is_dropped for array in (self.offset, self.bias, self.gain - 1)
+        )
+        is_striped = self.is_striped & ~is_dropped
+        return replace(self, offset=offset, bias=bias, gain=gain + 1, is_striped=is_striped)
+
+    def find_corrected_lines(self, sigma: Array) -> Array:
+        """Return where a correction is significant, or large beside the noise's `sigma`."""
+        # Nearly all normalized samples have a magnitude below 1.
+        sizes = (abs(self.bias - self.offset) + abs(self.gain - 1)) / sigma
+        is_dense = np.median(sizes, axis=0) > MAX_UNFLAGGED_TYPICAL_SIGMA
+        return np.asarray(self.is_striped | is_dense | (sizes > MAX_UNFLAGGED_CORRECTION_SIGMA))
 
     @property
     def has_affine_correction(self) -> bool:
@@ -96,12 +122,27 @@ class LineDefects:
         return bool(self.has_affine_correction or self.offset.any() or self.is_dead.any())
 
 
+Lines = tuple[LineDefects, LineDefects]  # the columns, and the rows
+
+
 @dataclass(frozen=True)
 class StripePattern:
-    """Oblique or periodic stripes: (rows, columns, patterns) `images` times (patterns, bands)."""
+    """Oblique or periodic stripes: (rows, columns, patterns) `images` times (patterns, bands).
+
+    `angles` are in degrees, for each active band that shows the stripes.
+    """
 
     images: Array
     spectra: Array
+    angles: dict[int, float]
+
+    @property
+    def variance(self) -> Array:
+        """Each band's mean square."""
+        pixels = self.images.reshape(-1, len(self.spectra))
+        return np.asarray(
+            ((pixels.T @ pixels / len(pixels)) @ self.spectra * self.spectra).sum(axis=0)
+        )
 
 
 @dataclass(frozen=True)
@@ -128,9 +169,15 @@ class OutlierParameters:
         residual_scale: 1 / the sigma of that residual, for inliers.
         threshold: the squared residual at which a sample is as likely an outlier as an inlier.
         studentized_threshold: how much the energy of a pixel's other bands multiplies that.
-        support: the weight of a residual that adjacent columns or bands share.
+        support: the weight of a residual that adjacent pixels or bands share.
+        variance_slope, variance_intercept: that residual's variance is at least this linear
+            function of the prediction, as for photon noise.
         skewness: the increase of the variance with a positive residual.
         inlier_fraction: the expected mean weight.
+        row_support: 1 if adjacent rows count among those pixels, and else 0.
+        partner_index, partner_minimum: a sample above this minimum is scene if the partner band
+            deviates in the same pixel.
+        max_run_count: (1,); a pixel with more separate runs of outliers is scene.
         iteration_count: the E-steps that rows need under these parameters.
     """
 
@@ -144,6 +191,12 @@ class OutlierParameters:
     support: Array
     skewness: Array
     inlier_fraction: Array
+    row_support: Array
+    partner_index: Array
+    partner_minimum: Array
+    max_run_count: Array
+    variance_slope: Array
+    variance_intercept: Array
     iteration_count: int = 1
 
 
@@ -163,6 +216,7 @@ class NoiseParameters:
         whitening: (bands, bands); the matrix that a spectrum is multiplied by to leave independent
             unit noise. None if the bands' noises are independent.
         coloring: its inverse.
+        max_level: the most by which the local noise may exceed `sigma`.
     """
 
     sigma: Array
@@ -171,11 +225,7 @@ class NoiseParameters:
     correlation_length: tuple[int, int]
     whitening: Array | None = None
     coloring: Array | None = None
-
-    @property
-    def is_undecidable(self) -> Array:
-        """The bands that come back as they are, although they may be nothing but noise."""
-        return ~self.is_measurable & find_measurable_bands(self.signal_correction)
+    max_level: float = 10.0
 
     @property
     def correlation_area(self) -> int:
@@ -211,6 +261,8 @@ class SubspaceParameters:
         variances: of each component, noise included.
         sigma: of its noise. That is above 1 if the component was selected for its noise.
         tails: how many times further than a Gaussian its noise reaches.
+        has_signal: False for the bands that hold nothing but noise.
+        contrast: each band's standard deviation.
     """
 
     mean: Array
@@ -218,6 +270,8 @@ class SubspaceParameters:
     variances: Array
     sigma: Array
     tails: Array
+    has_signal: Array
+    contrast: Array
 
 
 @dataclass(frozen=True)
@@ -247,12 +301,25 @@ class DecoderParameters:
     error_fraction: Array
     cell_energy: float
 
+    def stack_loadings(self, channel_count: int) -> Array:
+        """Return the loadings of the graphs' components, which are padded and end with a 1."""
+        padding = np.zeros((channel_count - 1 - len(self.loadings), len(self.intercept)))
+        return np.vstack([self.loadings, padding, self.intercept])
+
+    @property
+    def sliding_scale(self) -> Array:
+        """Scales a residual so that its sums over small windows have at most a Gaussian's tails."""
+        window_scale = self.window_scale * WINDOW_THRESHOLD_SIGMA / SAMPLE_THRESHOLD_SIGMA
+        return np.asarray(
+            np.minimum(self.cell_scale / CELL_SIDE, self.sample_scale * window_scale * math.sqrt(3))
+        )
+
 
 @dataclass(frozen=True)
-class PipelineParameters:
-    """All that applies to further rows of the same columns. Defects of rows do not.
+class EncoderParameters:
+    """All that precedes the network.
 
-    `is_rejected` marks those of all the bands that failed the last check, and pass through.
+    `rows` and `pattern` are defects of the fitted rows themselves. For further rows they are None.
     """
 
     normalization: NormalizationParameters
@@ -261,5 +328,21 @@ class PipelineParameters:
     outliers: OutlierParameters
     noise: NoiseParameters
     subspace: SubspaceParameters
+    rows: LineDefects | None = None
+    pattern: StripePattern | None = None
+
+    def get_lines(self, row_count: int) -> Lines:
+        return self.columns, self.rows or LineDefects.create_empty(row_count, len(self.noise.sigma))
+
+    def find_noisy_bands(self) -> Array:
+        """Return the mask of those among all the bands that have measurable noise."""
+        expansion = self.normalization.build_expansion()
+        return np.asarray(expansion[self.noise.is_measurable].any(axis=0))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipelineParameters(EncoderParameters):
+    """All that a fit produces. `is_rejected` marks those of all the bands that failed a check."""
+
     decoder: DecoderParameters
     is_rejected: Array

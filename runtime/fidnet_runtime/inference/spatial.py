@@ -14,8 +14,8 @@ from fidnet_runtime.tiling.tiles import Predictor, Tiling
 
 MAX_SPATIAL_COMPONENT_COUNT = 48  # the others have so little structure that shrinking does as well
 LEVEL_SAMPLE_COUNT = 300  # gives the local noise to 4%
-MAX_LEVEL = 10.0
 MAX_RESAMPLED_LEVEL = 1.2  # above it, the residual of resampled bands is aliasing
+BILINEAR_WEIGHTS = (9 / 16, 3 / 16, 3 / 16, 1 / 16)  # of the four nearest coarse pixels
 CONTEXT_WEIGHT = 0.6  # the two resolutions err differently, so a blend is better than either
 
 
@@ -68,7 +68,9 @@ class SpatialDenoiser:
         pixels = encoded.reshape(-1, encoded.shape[2])
         spatial_count = count_spatial_components(self.subspace, self.tiling.info.training_bands)
         if pixels.shape[1] > spatial_count + 3:  # the other components are not tiled
-            pixels = np.concatenate([pixels[:, :spatial_count], pixels[:, -3:]], 1)
+            pixels = self.engine.array_module.concatenate(
+                [pixels[:, :spatial_count], pixels[:, -3:]], 1
+            )
         noise_pixels, tile_index = self._estimate_noise(pixels, shape, self.tiling, source_pixels)
         noise_fraction = 1 / (self.subspace.variances / self.subspace.sigma**2).clip(1)
         rows = np.s_[len(encoded) - len(filled) :]
@@ -102,23 +104,22 @@ class SpatialDenoiser:
         # Pooling resampled noise would not lower it as expected.
         if self.noise.correlation_area > 1 or not (layout := build_context_layout(tiling, shape)):
             return noise_pixels, tile_index
-        pooled = self.engine.run(
-            "pool_pixels", pixels=pixels, group_index=find_sources(layout.group_index)
-        )["pooled"]
-        coarse_noise_pixels, coarse_index = self._estimate_noise(
-            pooled, layout.shape, tiling.square
-        )
-        merged = self.engine.run(
-            "merge_noise",
-            noise_pixels=noise_pixels,
-            group_index=layout.group_tile_index,
-            coarse_noise_pixels=coarse_noise_pixels,
-            coarse_index=coarse_index.ravel(),
-            nearest_index=layout.nearest_index,
-            # The last channel is the noise level.
-            channel_weight=np.r_[np.full(noise_pixels.shape[1] - 1, CONTEXT_WEIGHT), 0],
-        )["merged"]
-        return merged, tile_index
+        pooled = self._pool_pixels(pixels, find_sources(layout.group_index))
+        coarse_noise, coarse_index = self._estimate_noise(pooled, layout.shape, tiling.square)
+        # The low frequencies move towards the coarse estimate's. The last channel is the level.
+        weight = np.r_[np.full(noise_pixels.shape[1] - 1, CONTEXT_WEIGHT / 2), 0]
+        difference = self.engine.take(coarse_noise, coarse_index.ravel())
+        difference = difference - self._pool_pixels(noise_pixels, layout.group_tile_index)
+        for index, fraction in zip(layout.nearest_index, BILINEAR_WEIGHTS, strict=True):
+            step = difference * self.engine.to_device(fraction * weight)
+            noise_pixels += self.engine.take(step, index)
+        return noise_pixels, tile_index
+
+    def _pool_pixels(self, pixels: Array, group_index: Array) -> Array:
+        """Return half the sum of each four pixels, which keeps the variance of white noise."""
+        first, second, third, fourth = (self.engine.take(pixels, index) for index in group_index)
+        pooled: Array = (first + second + third + fourth) * 0.5
+        return pooled
 
     def _denoise_tiles(self, pixels: Array, pixel_index: Array) -> Array:
         noise, subspace, info = self.noise, self.subspace, self.tiling.info
@@ -131,7 +132,9 @@ class SpatialDenoiser:
             "target_scale": pad_components(1 / subspace.tails[:spatial_count], spatial_count),
             **build_tile_filters(*pixel_index.shape[1:], choose_level_sigma(noise, subspace)),
         }
-        level_limit = np.array([MAX_LEVEL if noise.correlation_area == 1 else MAX_RESAMPLED_LEVEL])
+        level_limit = np.array(
+            [min(noise.max_level, np.inf if noise.correlation_area == 1 else MAX_RESAMPLED_LEVEL)]
+        )
         tiles = self.engine.run(
             "encode_tiles",
             pixels=pixels,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol, cast
 
 from fidnet_runtime.core.arrays import Array, check_layout
-from fidnet_runtime.core.atomic import is_store, remove_partial_files, write_all_atomically
+from fidnet_runtime.core.atomic import PendingOutputs, is_store, remove_partial_files
 from fidnet_runtime.core.errors import FIDNetError, InputError, summarize_error
 from fidnet_runtime.io.envi import names as envi_names
 from fidnet_runtime.io.losses import list_dropped_metadata
@@ -140,11 +140,11 @@ def check_target(target: Target) -> None:
     target.dropped[:] = list_dropped_metadata(target, name.removesuffix(".cube"))
 
 
-def write_cube(target: Target, blocks: Iterable[Array]) -> list[Path]:
-    """Write (bands, rows, columns) blocks of the target's type, and return the files made."""
+def write_cube(target: Target, blocks: Iterable[Array], outputs: PendingOutputs) -> None:
+    """Write (bands, rows, columns) blocks of the target's type, as one of `outputs`."""
     files = list_output_files(target.path, target.source.path)
     remove_partial_files(target.path.parent, files[0])
-    with write_all_atomically(files, _GDAL_SIDECARS) as temporary_paths:
+    with outputs.stage(files, _GDAL_SIDECARS) as temporary_paths:
         module = _import_format(_detect_output_format(target.path, target.source.path))
         try:
             module.write_target(temporary_paths, target, blocks)
@@ -153,4 +153,3 @@ def write_cube(target: Target, blocks: Iterable[Array]) -> list[Path]:
             raise OSError(
                 f"{target.path} could not be written ({cause}); check the free space"
             ) from error
-    return files

@@ -22,14 +22,8 @@ _AXES = dict.fromkeys(("X", "projection_x_coordinate", "longitude", "grid_longit
 _AXES |= dict.fromkeys(("Y", "projection_y_coordinate", "latitude", "grid_latitude"), "h")
 _CRS_KEYS = {"crs_wkt", "spatial_ref", "grid_mapping_name"}
 TYPED_ATTRIBUTES = ("_FillValue", "missing_value", *RANGE_KEYS)
-UNIT_ATTRIBUTES = (
-    *_NODATA,
-    *TYPED_ATTRIBUTES,
-    "scale_factor",
-    "add_offset",
-    "units",
-    "Scale_Factor",
-)
+_SCALE_ATTRIBUTES = ("scale_factor", "units", "Scale_Factor")
+UNIT_ATTRIBUTES = (*_NODATA, *TYPED_ATTRIBUTES, "add_offset", *_SCALE_ATTRIBUTES)
 _STRUCTURAL_ATTRIBUTES = r"_.*|DIMENSION_L.*|REFERENCE_LIST|CLASS|NAME|grid_mapping|coordinates"
 _BAND_ATTRIBUTES = r"wavelengths?|fwhm|good_wavelengths|wavelengths?_units"
 
@@ -153,7 +147,8 @@ def compute_attribute_changes(
     """Return the attribute changes when an array of `dtype` gets the result. None removes one."""
     changes: dict[str, Any] = dict(target.provenance)
     if target.source.is_calibrated:
-        return dict.fromkeys((*UNIT_ATTRIBUTES, "_Unsigned")) | changes
+        kept = _SCALE_ATTRIBUTES if target.source.keeps_scale else ()
+        return {key: None for key in (*UNIT_ATTRIBUTES, "_Unsigned") if key not in kept} | changes
     if has_new_type := get_sample_dtype(dtype, attributes).name != target.dtype.name:
         for key in attributes.keys() & TYPED_ATTRIBUTES:
             values = read_typed_attribute(key, dtype, attributes)

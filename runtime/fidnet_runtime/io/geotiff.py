@@ -144,7 +144,9 @@ def write_target(paths: list[Path], target: Target, blocks: Iterable[Array]) -> 
         if original:
             _copy_tags(original, dataset)
         if target.source.is_calibrated:
-            dataset.scales, dataset.offsets, dataset.units = [1] * bands, [0] * bands, [""] * bands
+            dataset.offsets = [0] * bands
+            if not target.source.keeps_scale:
+                dataset.scales, dataset.units = [1] * bands, [""] * bands
         if not original or target.source.has_sidecar:
             _write_tags(target.metadata, dataset)
         dataset.update_tags(**{key: sanitize_text(text) for key, text in target.provenance.items()})

@@ -8,6 +8,7 @@ import numpy as np
 
 from fidnet_runtime.core.arrays import Array
 
+DIVISOR_KEY = "reflectance scale factor"
 JOB_KEY = "fidnet_job"
 PROVENANCE_KEYS = ("fidnet_version", "fidnet_model", "fidnet_options", JOB_KEY)
 

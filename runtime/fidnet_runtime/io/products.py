@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fidnet_runtime.core.arrays import Array
-from fidnet_runtime.io.metadata import Grid, Metadata, parse_band_list, to_text
+from fidnet_runtime.io.metadata import DIVISOR_KEY, Grid, Metadata, parse_band_list, to_text
 
 _FULL_SCALE = 65535
 
@@ -97,7 +97,7 @@ def _describe_neon(cube: Any, metadata: Metadata) -> Metadata:
         metadata = replace(metadata, good_bands=1.0 - np.any(in_water_band, axis=0))
     if divisor := metadata.other.get("Scale_Factor"):
         other = {key: text for key, text in metadata.other.items() if key != "Scale_Factor"}
-        other["reflectance scale factor"] = divisor
+        other[DIVISOR_KEY] = divisor
         metadata = replace(metadata, scales=np.full(cube.shape[2], 1 / float(divisor)), other=other)
     system = cube.parent.get("Metadata/Coordinate_System", {})
     if "Map_Info" not in system:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from fidnet_runtime.core.arrays import Array, check_cube, copy_by_rows, to_bands_first, to_layout
-from fidnet_runtime.io.metadata import Metadata
+from fidnet_runtime.io.metadata import DIVISOR_KEY, Metadata
 from fidnet_runtime.io.stored import Arrangement
 from fidnet_runtime.tiling.rows import iterate_row_slices, regroup_blocks
 
@@ -121,6 +121,7 @@ class Source:
         singleton_axes: where a bare array has further axes, of length 1.
         has_sidecar: some of the metadata came from another file.
         is_calibrated: the result has another unit than the file.
+        keeps_scale: the file's scale factors still apply to it, as to a difference of samples.
     """
 
     format: str
@@ -136,6 +137,7 @@ class Source:
     singleton_axes: tuple[int, ...] = ()
     has_sidecar: bool = False
     is_calibrated: bool = False
+    keeps_scale: bool = False
 
     def __post_init__(self) -> None:
         check_cube(self.samples.shape, self.samples.dtype)
@@ -153,12 +155,15 @@ class Source:
         """Return whether an output keeps this file's structure. Plain HDF5 is not valid netCDF."""
         return format_name == self.format and (self.entry.is_netcdf or not has_netcdf_suffix(path))
 
-    def drop_unit(self) -> "Source":
-        """Return the source of a result in another unit, without no-data rules and packing."""
+    def drop_unit(self, keeps_scale: bool = False) -> "Source":
+        """Return the source of a result without no-data rules, offsets and, by default, scales."""
         metadata = replace(
-            self.metadata, nodata=None, extra_nodata=(), valid_range=None, scales=None, offsets=None
+            self.metadata, nodata=None, extra_nodata=(), valid_range=None, offsets=None
         )
-        return replace(self, metadata=metadata, is_calibrated=True)
+        if not keeps_scale:
+            other = {key: text for key, text in metadata.other.items() if key != DIVISOR_KEY}
+            metadata = replace(metadata, scales=None, other=other)
+        return replace(self, metadata=metadata, is_calibrated=True, keeps_scale=keeps_scale)
 
     def read(self, rows: slice = slice(None)) -> Array:
         return to_bands_first(self.samples[create_row_index(rows, self.layout)], self.layout)

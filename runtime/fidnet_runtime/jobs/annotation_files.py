@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fidnet_runtime.core.arrays import Array, split_row_chunks
-from fidnet_runtime.core.atomic import check_free_space
+from fidnet_runtime.core.atomic import PendingOutputs, check_free_space
 from fidnet_runtime.inference.annotation import Annotations
 from fidnet_runtime.io import Target, check_target, write_cube
 
@@ -18,10 +18,8 @@ class AnnotationFile(AbstractContextManager["AnnotationFile"]):
 
     def __init__(self, name: str, path: Path, cube: Target) -> None:
         self._index, self._block_count = Annotations._fields.index(name), 0
-        is_uncertainty, scales = name == "uncertainty", cube.metadata.scales
-        # The file declares no packing, so the errors are stored in the physical unit.
-        self._scale = abs(scales)[:, None, None] if is_uncertainty and scales is not None else 1
-        source = cube.source.drop_unit()
+        is_uncertainty = name == "uncertainty"
+        source = cube.source.drop_unit(keeps_scale=is_uncertainty)
         dtype = np.dtype("f4" if is_uncertainty else "u1")
         self._target = Target(path, source, dtype, cube.layout, source.metadata, cube.provenance)
         check_target(self._target)
@@ -38,11 +36,11 @@ class AnnotationFile(AbstractContextManager["AnnotationFile"]):
             self._block_count = 0
         values = annotations[self._index]
         for chunk in split_row_chunks(values.shape):
-            np.save(self._spool, (values[chunk] * self._scale).astype(self._target.dtype, "C"))
+            np.save(self._spool, values[chunk].astype(self._target.dtype, "C"))
             self._block_count += 1
 
-    def write(self) -> list[Path]:
-        return write_cube(self._target, self._read_blocks())
+    def write(self, outputs: PendingOutputs) -> None:
+        write_cube(self._target, self._read_blocks(), outputs)
 
     def _read_blocks(self) -> Iterator[Array]:
         self._spool.seek(0)

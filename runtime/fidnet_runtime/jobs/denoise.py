@@ -1,7 +1,7 @@
 """Denoises one file into another, a section at a time."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,8 +13,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fidnet_runtime.calibration.acquisition import Acquisition
-from fidnet_runtime.core.arrays import DEFAULT_LAYOUT, Array, check_size
-from fidnet_runtime.core.atomic import check_destination, check_free_space, lock_output
+from fidnet_runtime.core.arrays import DEFAULT_LAYOUT, check_size
+from fidnet_runtime.core.atomic import (
+    PendingOutputs,
+    check_destination,
+    check_free_space,
+    lock_output,
+)
 from fidnet_runtime.core.errors import InputError
 from fidnet_runtime.denoiser import Denoiser
 from fidnet_runtime.findings import Findings
@@ -130,6 +135,7 @@ def denoise_file(
             annotation_files
             or (report_path and isinstance(denoiser.processor.pipeline, ComponentPipeline))
         )
+        outputs = exit_stack.enter_context(PendingOutputs())
         while True:
             strips = Strips(
                 denoiser.processor.denoise_rows(
@@ -148,20 +154,28 @@ def denoise_file(
                 output_masker, plan.dtype, findings, excerpt, annotation_files, progress
             )
             try:
-                write_cube(plan, _recheck_destinations(blocks, files, overwrite))
+                write_cube(plan, blocks, outputs)
                 break
             except InsufficientPrecisionError as error:
                 plan = plan_target(error.required_dtype)
         for file in annotation_files:
-            files += file.write()
+            file.write(outputs)
         if report_path and excerpt:
             from fidnet_runtime.report.page import write_report
 
-            write_report(report_path, excerpt, plan, findings)
+            with outputs.stage([report_path]) as [temporary_path]:
+                write_report(temporary_path, excerpt, plan, findings)
+        _check_outputs(files, extra_outputs, report_path, inputs, overwrite)  # after other writers
     bands, rows, columns = cube.shape
     seconds, widened = time.perf_counter() - start, plan.dtype != initial_dtype
     return FileResult(
-        files, (rows, columns, bands), findings, seconds, plan.dtype, widened, plan.dropped
+        files + extra_outputs,
+        (rows, columns, bands),
+        findings,
+        seconds,
+        plan.dtype,
+        widened,
+        plan.dropped,
     )
 
 
@@ -208,14 +222,6 @@ def _create_output_masker(
     if dtype is not None and np.dtype(dtype).kind != "f":
         raise InputError("calibrated values need a float type; drop `dtype`")
     return NodataMasker(source.drop_unit(), None)
-
-
-def _recheck_destinations(
-    blocks: Iterator[Array], files: list[Path], overwrite: bool
-) -> Iterator[Array]:
-    yield from blocks
-    for path in files:  # another program may have written one meanwhile
-        check_destination(path, overwrite=overwrite)
 
 
 def _plan_target(

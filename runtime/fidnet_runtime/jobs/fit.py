@@ -96,5 +96,5 @@ def fit_camera(
             calibration.saturation, *(calibrator.ceiling for calibrator in calibrators)
         )
         calibration = replace(calibration, saturation=saturation)
-    Camera(fitted.parameters, calibration).write(Path(target))
+    Camera(replace(fitted.parameters, rows=None, pattern=None), calibration).write(Path(target))
     return findings

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from fidnet_runtime.core.statistics import QUANTIZATION_VARIANCE
 from fidnet_runtime.findings import Findings
 from fidnet_runtime.tiling.sections import Rows
 
-_ROUNDING_VARIANCE = 1 / 12
 _FLOAT32_RANGE = 2**20  # up to here, float32 resolves an eighth of a count
 
 
@@ -27,6 +27,6 @@ def _is_rounding_dominant(findings: Findings) -> bool:
     variance = findings.noise**2
     # The noise must add up to at least one count.
     has_noise = (variance * findings.samples > 0.5) & (findings.error_left > 0)
-    added = np.minimum(_ROUNDING_VARIANCE, variance)  # at worst, rounding restores the noise
+    added = np.minimum(QUANTIZATION_VARIANCE, variance)  # at worst, rounding restores the noise
     ratios = added[has_noise] / findings.error_left[has_noise] ** 2
     return bool(ratios.sum() > len(ratios))

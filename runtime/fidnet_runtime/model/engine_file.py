@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from fidnet_runtime.core.atomic import write_all_atomically
+from fidnet_runtime.core.atomic import PendingOutputs
 from fidnet_runtime.core.errors import BackendError, ModelError
 
 ENGINE_SUFFIXES = (".engine", ".plan")
@@ -59,7 +59,10 @@ def write_engine_files(
         "target": asdict(target),
         "metadata": metadata,
     }
-    with write_all_atomically([path, get_description_path(path)]) as temporary_paths:
+    with (
+        PendingOutputs() as outputs,
+        outputs.stage([path, get_description_path(path)]) as temporary_paths,
+    ):
         temporary_paths[0].write_bytes(serialized)
         temporary_paths[1].write_text(json.dumps(description, indent=1))
 

@@ -39,14 +39,14 @@ class GraphSignature:
     Attributes:
         split_axis: the graph may run on consecutive blocks of this leading axis. Outputs without
             that axis are then sums, which add up over the blocks.
-        halo: the rows beyond each end of a block that its outputs depend on, in whole cells.
+        halo: the rows before and after a block that its outputs depend on.
         is_split_on_cpu: False if blocks only bound a GPU's memory, and make a CPU no faster.
     """
 
     inputs: Mapping[str, Axes]
     outputs: Mapping[str, Axes]
     split_axis: str | None
-    halo: int = 0
+    halo: tuple[int, int] = (0, 0)
     is_split_on_cpu: bool = True
 
     @property
@@ -113,19 +113,12 @@ def _define_graph(
 # Columns are the innermost axis, so that a cube of few bands fills vector registers too.
 _CUBE, _MAP = "rows bands columns", "rows 1 columns"
 _CELLS = "cell_rows cell_columns"
-_OFFSETS = "column_offset: bands columns; row_offset: rows bands 1"
-_FACTOR_MODEL = """
-    analysis: rank bands; synthesis: bands rank;
-    bias, inflation, residual_scale, threshold, studentized_threshold: bands"""
 _TILE_FILTERS = """
     row_blur: 4 height height; column_blur: 4 width width;
     row_window: 3 coarse_height height; column_window: 3 coarse_width width;
     row_interpolation: height coarse_height; column_interpolation: width coarse_width"""
 _COMPONENTS = "rows components columns"
-_DECODER_INPUTS = f"""
-    filled, weight: {_CUBE}; denoised: {_COMPONENTS}; level: {_MAP};
-    cell_signal: {_CELLS} bands; loadings: components bands;
-    sample_scale, window_scale, floor, energy_weight: bands; energy_threshold: 1"""
+_PIXEL_TESTS = "sample_scale, window_scale, energy_weight: bands; energy_threshold: 1"
 
 GRAPHS = {
     "calibrate": _define_graph(
@@ -134,50 +127,31 @@ GRAPHS = {
         neighbor_index: 2 detector_pixels""",
         f"values: {_CUBE}",
     ),
-    "count_maxima": _define_graph(
-        "rows", f"counts: {_CUBE}; is_bad: bands columns", "maxima: rows 3"
-    ),
-    "mask_stuck_values": _define_graph(
+    "project": _define_graph(
         "rows",
-        f"values: {_CUBE}; peak_center, peak_radius: 2 bands",
-        f"masked: {_CUBE}; stuck_count: bands",
-    ),
-    "normalize": _define_graph(
-        "rows",
-        f"""values: {_CUBE}; center, gain: bands; {_OFFSETS};
-        column_weight: bands columns; row_weight: rows bands 1; {_FACTOR_MODEL}""",
-        f"""observed, prior: {_CUBE}; pixel_mask: {_MAP}; valid_count: bands;
-        row_weight_sums, row_maximum: rows bands; outlier_score: rows""",
+        f"""values: {_CUBE}; pixel_mask, expected_energy: {_MAP}; gain, offset: bands columns;
+        analysis: components bands; synthesis: bands components;
+        constant: components; residual_scale, energy_weight: bands""",
+        f"corrected: {_CUBE}; projected: rows columns channels; peak: {_MAP}",
     ),
     "repair": _define_graph(
         "rows",
-        f"""observed, prior, previous_filled, previous_weight: {_CUBE}; pixel_mask: {_MAP};
-        {_FACTOR_MODEL}; support, skewness, inlier_fraction: bands""",
-        f"filled, weight: {_CUBE}; row_weight_sums: rows bands; change: {_MAP}",
+        f"""observed, previous_filled, previous_weight: {_CUBE}; pixel_mask, is_suspect: {_MAP};
+        is_initial, max_run_count: 1; analysis: rank bands; synthesis: bands rank;
+        partner_index: bands;
+        adjacent_index, adjacent_weight: 2 bands; adjacent_offset, bias, inflation, residual_scale,
+        threshold, studentized_threshold, support, skewness, inlier_fraction, row_support,
+        partner_minimum, variance_slope, variance_intercept: bands""",
+        f"""filled, weight: {_CUBE}; row_weight_sums: rows bands;
+        residual_weight, change, remains_suspect: {_MAP}""",
+        halo=(2, 2),
     ),
-    "destripe": _define_graph(
-        "rows",
-        f"""filled: {_CUBE}; pixel_mask: {_MAP}; {_OFFSETS};
-        column_gain: bands columns; row_gain: rows bands 1;
-        pattern_images: rows patterns columns; pattern_spectra: bands patterns""",
-        f"destriped: {_CUBE}",
-    ),
-    "mix_bands": _define_graph(
-        "rows", f"spectra: {_CUBE}; matrix: mixed_bands bands", "mixed: rows mixed_bands columns"
-    ),
-    "sum_lines": _define_graph(
+    "sum_samples": _define_graph(
         "rows",
         f"filled: {_CUBE}; row_pooling: rows row_segments; column_pooling: column_segments columns",
-        "column_sums: row_segments bands columns; row_sums: rows bands column_segments",
+        f"""cell_sums: {_CELLS} bands; column_sums: row_segments bands columns;
+        row_sums: rows bands column_segments""",
         is_split_on_cpu=False,
-    ),
-    "sum_cells": _define_graph("rows", f"filled: {_CUBE}", f"cell_sums: {_CELLS} bands"),
-    "encode": _define_graph(
-        "rows",
-        f"""filled, weight: {_CUBE}; pixel_mask: {_MAP}; mean, inverse_sigma: bands;
-        analysis: components bands; synthesis: bands components; constant: components;
-        residual_fraction: 1 bands""",
-        "encoded: rows columns channels",
     ),
     "encode_tiles": _define_graph(
         "tiles",
@@ -195,18 +169,6 @@ GRAPHS = {
         {_TILE_FILTERS}""",
         "noise_tiles: tiles height width noise_channels",
     ),
-    "pool_pixels": _define_graph(
-        None,
-        "pixels: pixel_count tile_channels; group_index: 4 group_count",
-        "pooled: group_count tile_channels",
-    ),
-    "merge_noise": _define_graph(
-        None,
-        """noise_pixels: tile_pixels noise_channels; group_index: 4 group_count;
-        coarse_noise_pixels: pixel_count noise_channels; coarse_index: group_count;
-        nearest_index: 4 tile_pixels; channel_weight: noise_channels""",
-        "merged: tile_pixels noise_channels",
-    ),
     "join_tiles": _define_graph(
         "rows",
         f"""encoded: rows columns channels; filled: {_CUBE}; pixel_mask: {_MAP};
@@ -222,39 +184,33 @@ GRAPHS = {
         f"""cell_sums: {_CELLS} bands; cell_components: {_CELLS} components; cell_level: {_CELLS} 1;
         loadings: components bands; cell_scale, cell_floor: bands""",
         f"cell_signal: {_CELLS} bands",
-        halo=CELL_SIDE,
+        halo=(CELL_SIDE, CELL_SIDE),
         is_split_on_cpu=False,
     ),
-    "decode": _define_graph(
+    "reconstruct": _define_graph(
         "rows",
-        _DECODER_INPUTS,
-        f"clean: {_CUBE}; restored_count: bands",
+        f"""filled: {_CUBE}; denoised: {_COMPONENTS}; level, pixel_mask: {_MAP};
+        cell_signal: {_CELLS} bands; loadings: components bands; {_PIXEL_TESTS};
+        sliding_weight, removed_scale, scale, center, minimum, maximum: bands""",
+        f"""estimate: {_CUBE}; is_suspect: {_MAP}; window_peak: rows 2 columns;
+        column_scores: cell_rows bands columns; row_scores: rows bands""",
+        halo=(0, CELL_SIDE),
     ),
-    "denormalize": _define_graph(
+    "restore": _define_graph(
         "rows",
-        f"""values, clean: {_CUBE};
-        center, scale, lower_bound, ceiling, saturation_limit, magnitude_limit: bands""",
-        f"output: {_CUBE}",
-    ),
-    "measure_activity": _define_graph(
-        "rows",
-        f"denoised: {_COMPONENTS}; level, pixel_mask: {_MAP}; inverse_energy: components",
-        f"activity: {_COMPONENTS}; leverage: {_MAP}",
-        halo=CELL_SIDE,
-        is_split_on_cpu=False,
-    ),
-    "flag_samples": _define_graph(
-        "rows",
-        f"""{_DECODER_INPUTS}; column_weight, column_stripe: bands columns;
-        row_weight, row_stripe: rows bands 1""",
-        f"flags, restored: {_CUBE}",
+        f"""values, estimate, filled, weight, line_flags: {_CUBE}; level: {_MAP}; {_PIXEL_TESTS};
+        center, scale, noise_limit, offset_limit, minimum, maximum, ceiling,
+        saturation_limit: bands""",
+        f"output, flags, restored: {_CUBE}; replaced_count, restored_count: rows bands",
     ),
     "estimate_errors": _define_graph(
         "rows",
-        f"""values, output, flags, restored: {_CUBE}; activity: {_COMPONENTS};
-        leverage, level: {_MAP}; squared_loadings: bands components;
-        base_variance, noise_variance, ceiling, error_scale, flag_scale: bands""",
-        f"standard_error, final_flags: {_CUBE}",
+        f"""filled, restored: {_CUBE}; denoised: {_COMPONENTS}; level, pixel_mask: {_MAP};
+        loadings: components bands; inverse_energy: components; squared_loadings: bands components;
+        column_variance: bands columns; row_variance: rows bands 1;
+        sliding_scale, base_variance, noise_variance, min_variance, error_scale: bands""",
+        f"standard_error: {_CUBE}",
+        halo=(2, 2),
     ),
 }
 

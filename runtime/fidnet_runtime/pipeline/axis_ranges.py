@@ -45,9 +45,7 @@ def derive_axis_ranges(tiling: Tiling, section_shape: Shape = (1, 1, 1)) -> Axis
         "rows": (1, 96, row_count),
         "columns": (1, 256, column_count),
         "bands": (1, 200, band_count),
-        "mixed_bands": (1, 200, band_count),
         "rank": (1, 16, min(band_count, MAX_RANK)),
-        "patterns": (1, 2, band_count),
         "row_segments": (1, 8, MAX_SEGMENT_COUNT),
         "column_segments": (1, 8, MAX_SEGMENT_COUNT),
         "components": (3, 25, band_count + 2),  # with the constant and a component of zeros
@@ -58,7 +56,6 @@ def derive_axis_ranges(tiling: Tiling, section_shape: Shape = (1, 1, 1)) -> Axis
         "height": (1, tiling.rules.side, side),
         "width": (1, tiling.rules.side, side),
         "pixel_count": (1, 49_152, pixel_count),
-        "group_count": (1, 12_288, pixel_count // 2),  # a quarter, and the padding
         "tile_pixels": (1, 73_728, int(tile_pixel_count)),
     }
     return {axis: (low, min(typical, high), high) for axis, (low, typical, high) in ranges.items()}

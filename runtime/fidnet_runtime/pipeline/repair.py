@@ -10,7 +10,6 @@ import numpy as np
 from fidnet_runtime.backends.graph_engine import GraphEngine
 from fidnet_runtime.core.arrays import Array
 from fidnet_runtime.core.devices import to_host
-from fidnet_runtime.core.statistics import compute_robust_sigma
 from fidnet_runtime.core.thresholds import MAX_NORMALIZED_MAGNITUDE
 from fidnet_runtime.estimation.band_stripes import (
     BandStripes,
@@ -37,21 +36,18 @@ from fidnet_runtime.estimation.stuck_values import (
 )
 from fidnet_runtime.estimation.texture import MAX_INDEPENDENT_CORRELATION
 from fidnet_runtime.inference.parameters import (
+    LineDefects,
+    Lines,
     NormalizationParameters,
     OutlierParameters,
-    StuckValues,
 )
-from fidnet_runtime.inference.stages import (
-    Lines,
-    RepairedRows,
-    create_empty_lines,
-    destripe_rows,
-    mask_stuck_values,
-    repair_rows,
-    sum_lines,
-)
-from fidnet_runtime.pipeline.section import Section, gather_images, gather_pixels
+from fidnet_runtime.inference.repair import mask_stuck_values, repair_rows
+from fidnet_runtime.inference.rows import RepairedRows
+from fidnet_runtime.inference.stages import SampleSums, destripe_rows, sum_samples
+from fidnet_runtime.pipeline.scene_outliers import fit_scene_outliers
+from fidnet_runtime.pipeline.section import Section, gather_pixels
 
+MIN_REUSED_INLIER_FRACTION = 0.8  # a band with more outliers needs as many E-steps as a new fit
 MAX_ROUND_COUNT = 4
 # The mean square change of a round, and the most that one outlier adds to it, in noise variances.
 MAX_CONVERGED_CHANGE, MAX_COUNTED_CHANGE = 0.02, 4.0
@@ -69,109 +65,112 @@ class RepairFit:
     """A section after its last E-step.
 
     Attributes:
-        valid_pixel_mask: on the host, without the padding.
         stripes: the estimates behind the offsets of `lines`.
+        sums: those of `repaired`, if they are known.
     """
 
     repaired: RepairedRows
-    valid_pixel_mask: Array
     lines: Lines
-    stripes: tuple[BandStripes, ...]
     outliers: OutlierParameters
-    stuck: StuckValues
-    stuck_count: Array
+    stripes: tuple[BandStripes, ...] = ()
+    sums: SampleSums | None = None
 
 
 def compute_inlier_fraction(repaired: RepairedRows, pixel_count: int) -> Array:
     return np.asarray((repaired.weight_sum / max(1, pixel_count)).clip(MIN_INLIER_FRACTION, 1))
 
 
-def compute_excess_outliers(outliers: OutlierParameters, repaired: RepairedRows) -> float:
-    """Return the most by which a band's outliers exceed twice the expected ones, as a fraction."""
-    fraction = 1 - (repaired.weight_sum + 1) / (repaired.valid_count + 1)
-    return float((fraction - 2 * (1 - outliers.inlier_fraction)).max())
+def compute_excess_outliers(
+    outliers: OutlierParameters, repaired: RepairedRows, valid_count: Array
+) -> Array:
+    """Return the fraction by which each band's outliers exceed twice the expected ones."""
+    fraction = 1 - (repaired.weight_sum + 1) / (valid_count + 1)
+    return np.asarray(fraction - 2 * (1 - outliers.inlier_fraction))
 
 
-def has_expected_noise(outliers: OutlierParameters, spectra: Array) -> bool:
-    """Return whether normalized (bands, pixels) `spectra` have about the model's residuals."""
-    ratios = measure_noise_ratio(outliers, spectra)
+def has_expected_noise(ratios: Array) -> bool:
+    """Return whether the bands' residual sigmas, over a model's, are near 1."""
     typical = float(np.median(ratios))
     is_typical = 1 / MAX_NOISE_CHANGE < typical < MAX_NOISE_CHANGE
     return is_typical and bool(np.quantile(ratios, 0.9) < MAX_NOISE_CHANGE * max(1, typical))
 
 
 class RepairFitter:
-    """The buffers and samples of one section's fit."""
+    """The buffers and samples of one section's fit.
+
+    Attributes:
+        values: the active bands of `rows`, with NaN in place of the `stuck` values.
+    """
 
     def __init__(
-        self,
-        engine: GraphEngine,
-        section: Section,
-        normalization: NormalizationParameters,
-        graph_values: Array,
-        graph_normalization: NormalizationParameters,
+        self, engine: GraphEngine, section: Section, normalization: NormalizationParameters
     ) -> None:
-        self._engine, self._section, self._normalization = engine, section, normalization
-        self._graph_normalization = graph_normalization
-        index, active = section.sample_index, normalization.active
-        spectra = self._normalize_samples(gather_pixels(graph_values, index)[active])
-        step = graph_values.shape[2] if section.shape[0] > 1 else 1
-        above = self._normalize_samples(gather_pixels(graph_values, abs(index[::4] - step))[active])
-        differences = np.nan_to_num(spectra[:, ::4] - above)
-        sigma = compute_robust_sigma(differences)[:, 0] / np.sqrt(2)
-        self._pixel_noise_sigma = np.where(sigma > 0, sigma, abs(differences).mean(axis=1))
-        self._stuck = find_stuck_values(spectra, self._pixel_noise_sigma)
-        self._values, self._stuck_count = mask_stuck_values(
-            engine, graph_values, graph_normalization, self._stuck
+        self._engine, self._section, self.normalization = engine, section, normalization
+        self.rows, active = section.to_input_rows(engine, normalization), normalization.active
+        samples = (
+            section.spectra
+            if self.rows.values is section.values
+            else gather_pixels(self.rows.values, section.sample_index)
         )
-        self._unmasked_values = graph_values
-        self._spectra = (
-            np.where(self._stuck.find_members(spectra), np.nan, spectra)
-            if self._stuck_count.any()
-            else spectra
-        )
+        self._spectra = self._normalize_samples(samples[active])
+        self._pixel_noise_sigma = section.measure_step_sigma(active) / normalization.scale[active]
+        self.stuck = find_stuck_values(self._spectra, self._pixel_noise_sigma)
+        self.values = mask_stuck_values(engine, self.rows, self.stuck)
+        if self.stuck.radius.any():
+            self._spectra = np.where(self.stuck.find_members(self._spectra), np.nan, self._spectra)
         bounds = (ufunc.reduce(self._spectra, 1, keepdims=True) for ufunc in (np.fmin, np.fmax))
         clipped_fraction = sum((self._spectra == bound).mean(axis=1) for bound in bounds)
         self._is_unclipped = clipped_fraction < MAX_CLIPPED_FRACTION
+        self._valid_count = section.valid_count[active]
 
-    def fit(self) -> RepairFit:
-        """Fit the section without an initial model."""
-        return self._iterate_until_converged(
-            self._run_first_step(create_marginal_model(self._spectra)), has_model=False
+    def fit(self, initial: OutlierParameters | None) -> RepairFit:
+        """Fit the section, from the `initial` model of another one if both have few defects."""
+        fit, has_model = None, False
+        if initial and initial.inlier_fraction.min() > MIN_REUSED_INLIER_FRACTION:
+            fit = self._run_first_step(initial)
+            excess = compute_excess_outliers(initial, fit.repaired, self._valid_count)
+            has_model = excess.max() <= MAX_EXCESS_OUTLIER_FRACTION
+        if not (fit and has_model):
+            fit = self._run_first_step(create_marginal_model(self._spectra))
+        fit = self._iterate_until_converged(fit, has_model)
+        outliers, has_changed = fit_scene_outliers(
+            self._section, self.rows, fit.repaired, fit.lines, self.stuck, fit.outliers
         )
-
-    def refit(self, outliers: OutlierParameters) -> RepairFit | None:
-        """Apply the model of a section with few defects. Return None if this one has many."""
-        fit = self._run_first_step(outliers)
-        if compute_excess_outliers(outliers, fit.repaired) > MAX_EXCESS_OUTLIER_FRACTION:
-            return None
-        return self._iterate_until_converged(fit, has_model=True)
+        if not has_changed:
+            return replace(fit, outliers=outliers)
+        repaired = self._repair(fit.lines, replace(outliers, iteration_count=1), fit.repaired)
+        return replace(fit, repaired=repaired, outliers=outliers, sums=None)
 
     def matches_noise(self, outliers: OutlierParameters) -> bool:
-        return has_expected_noise(outliers, np.nan_to_num(self._spectra[:, ::4]))
+        spectra = self._spectra[:, ::4]
+        ratios = measure_noise_ratio(outliers, np.nan_to_num(spectra), np.isfinite(spectra))
+        return has_expected_noise(ratios)
+
+    def _repair(
+        self, lines: Lines, outliers: OutlierParameters, previous: RepairedRows | None = None
+    ) -> RepairedRows:
+        return repair_rows(self._engine, self.rows, self.values, lines, outliers, previous)
 
     def _run_first_step(self, outliers: OutlierParameters) -> RepairFit:
         """Find the flat and flickering lines, and run the first E-step."""
-        section, values, all_defects = self._section, self._values, []
-        for axis, defects in enumerate(create_empty_lines(section.shape, values.shape[1])):
-            positions = sample_evenly(section.shape[axis], LINE_SAMPLE_COUNT)
+        shape, all_defects = self._section.shape, []
+        for axis in (0, 1):
+            positions = sample_evenly(shape[axis], LINE_SAMPLE_COUNT)
             samples = to_host(
-                self._unmasked_values.swapaxes(0, 2 * axis)[positions, :, : len(defects.offset)]
+                self.rows.values.swapaxes(0, 2 * axis)[positions, :, : shape[1 - axis]]
             )
-            samples = self._normalize_samples(samples[:, self._normalization.active]).swapaxes(1, 2)
+            samples = self._normalize_samples(samples[:, self.normalization.active]).swapaxes(1, 2)
             is_dead = find_flat_lines(samples, self._pixel_noise_sigma)
             is_dead |= find_noisy_lines(samples, self._pixel_noise_sigma)
-            all_defects.append(replace(defects, is_dead=is_dead))
+            all_defects.append(replace(LineDefects.create_empty(*is_dead.shape), is_dead=is_dead))
         lines = all_defects[0], all_defects[1]
-        repaired = repair_rows(self._engine, values, self._graph_normalization, lines, outliers)
-        mask = gather_images(repaired.pixel_mask, section.shape, np.s_[:])[0] > 0
-        return RepairFit(repaired, mask, lines, (), outliers, self._stuck, self._stuck_count)
+        return RepairFit(self._repair(lines, outliers), lines, outliers)
 
     def _normalize_samples(self, samples: Array) -> Array:
         """Return (..., bands, n) `samples` as the graph normalizes them."""
-        active = self._normalization.active[:, None]
-        center = self._graph_normalization.center[active]
-        scale = self._graph_normalization.scale[active]
+        active = self.normalization.active[:, None]
+        center = self.rows.normalization.center[active]
+        scale = self.rows.normalization.scale[active]
         with np.errstate(over="ignore"):
             normalized = (samples - center.astype("f4")) * (1 / scale).astype("f4")
         return np.asarray(normalized.clip(-MAX_NORMALIZED_MAGNITUDE, MAX_NORMALIZED_MAGNITUDE))
@@ -190,23 +189,16 @@ class RepairFitter:
             is_coupled = ~sample.prior & (leverages > MAX_SINGLE_STEP_LEVERAGE)
             count = 1 + bool(is_coupled.any(axis=0).mean() > 0.05)
             stepped = replace(outliers, iteration_count=count)
-            repaired = repair_rows(
-                self._engine,
-                self._values,
-                self._graph_normalization,
-                fit.lines,
-                stepped,
-                fit.repaired,
-            )
+            repaired = self._repair(fit.lines, stepped, fit.repaired)
             change = gather_pixels(repaired.filled, self._section.sample_index) - sample.filled
             squares = np.square(change * outliers.residual_scale[:, None].astype("f4"))
-            fit = replace(fit, repaired=repaired, outliers=outliers)
+            fit = replace(fit, repaired=repaired, outliers=outliers, sums=None)
             total_count = total_count + count
             squares = np.where(is_coupled, squares, squares.clip(0, MAX_COUNTED_CHANGE))
             if squares.mean() < MAX_CONVERGED_CHANGE * round_number:  # later rounds gain less
                 break
             has_model = False
-        inlier_fraction = compute_inlier_fraction(fit.repaired, int(fit.valid_pixel_mask.sum()))
+        inlier_fraction = compute_inlier_fraction(fit.repaired, self._section.pixel_count)
         count = fit.outliers.iteration_count if has_model else total_count
         return replace(
             fit,
@@ -215,41 +207,43 @@ class RepairFitter:
 
     def _subtract_small_offsets(self, fit: RepairFit, previous_lines: Lines) -> RepairFit | None:
         """Apply new line offsets without an E-step. Return None if they would change weights."""
-        shifts = list(create_empty_lines(self._section.shape, self._values.shape[1]))
-        for axis, (defects, previous) in enumerate(zip(fit.lines, previous_lines, strict=True)):
+        shifts = []
+        for defects, previous in zip(fit.lines, previous_lines, strict=True):
             shift = previous.offset - defects.offset
             is_large = abs(shift * fit.outliers.residual_scale) > MAX_SHIFT_SIGMA
             if (is_large | (defects.is_dead != previous.is_dead)).any():
                 return None
-            shifts[axis] = replace(shifts[axis], bias=shift)
-        repaired = destripe_rows(self._engine, fit.repaired, (shifts[0], shifts[1]))
-        return replace(fit, repaired=repaired)
+            shifts.append(replace(defects.drop_affine_correction(), bias=shift))
+        repaired = destripe_rows(self._engine, self.rows, fit.repaired, (shifts[0], shifts[1]))
+        return fit if repaired is fit.repaired else replace(fit, repaired=repaired, sums=None)
 
     def _estimate_lines(self, fit: RepairFit) -> RepairFit:
         """Estimate the offsets of both axes anew, and add the lines that are mostly outliers."""
-        mask = fit.valid_pixel_mask.astype("f4")
+        mask = self._section.valid_pixel_mask.astype("f4")
         repaired = fit.repaired
-        band_count = self._values.shape[1]
+        band_count = self.values.shape[1]
         poolings = [
             build_segment_pooling(mask.shape[axis], mask.shape[1 - axis], band_count)
             for axis in (0, 1)
         ]
-        all_sums = sum_lines(self._engine, repaired.filled, mask.shape, poolings)
+        all_sums = sum_samples(self._engine, repaired.filled, self._section.shape, poolings)
         lines = []
         all_stripes = []
-        has_outliers = (repaired.valid_count - repaired.weight_sum).max() > MIN_LINE_LENGTH
-        weight_sums = sum_lines(self._engine, repaired.weight, mask.shape) if has_outliers else None
-        for axis, (defects, sums) in enumerate(zip(fit.lines, all_sums, strict=True)):
+        weight_sums = None
+        if (self._valid_count - repaired.weight_sum).max() > MIN_LINE_LENGTH:
+            weight_sums = sum_samples(
+                self._engine, repaired.weight, self._section.shape
+            ).get_lines()
+        is_complete = (self._valid_count >= mask.sum()) & ~self.stuck.radius.any(axis=0)
+        for axis, (defects, sums) in enumerate(zip(fit.lines, all_sums.get_lines(), strict=True)):
             sizes = poolings[axis] @ mask.swapaxes(0, axis)
             removed = defects.offset
             is_dead = defects.is_dead
             if weight_sums:
                 weights, counts = weight_sums[axis][:, 0].T, sizes.sum(axis=0)
-                is_dead = is_dead | (
-                    find_dead_lines(weights, counts) & (repaired.valid_count >= counts.sum())
-                )
+                is_dead = is_dead | (find_dead_lines(weights, counts) & is_complete)
                 removed = removed * weights / counts[:, None].clip(1)  # predictions have no offset
-            stripes = estimate_band_stripes(sums, sizes, removed.T, self._normalization)
+            stripes = estimate_band_stripes(sums, sizes, removed.T, self.normalization)
             gain = 1 - stripes.gains.T
             is_partial = (stripes.is_partial.T & self._is_unclipped & ~is_dead) | defects.is_partial
             lines.append(
@@ -261,15 +255,16 @@ class RepairFitter:
                     is_striped=stripes.is_striped.T,
                     gain=gain,
                     bias=(1 - gain) * stripes.means.T,
+                    variance=stripes.variance.T,
                 )
             )
             all_stripes.append(stripes)
-        return replace(fit, lines=(lines[0], lines[1]), stripes=tuple(all_stripes))
+        return replace(fit, lines=(lines[0], lines[1]), stripes=tuple(all_stripes), sums=all_sums)
 
     def _gather_sample(self, fit: RepairFit, previous_lines: Lines) -> OutlierSample:
         """Return the sample as if the last E-step had used the offsets of `fit`."""
         index, spectra = self._section.sample_index, self._spectra
-        rows, columns = np.divmod(index, self._values.shape[2])
+        rows, columns = np.divmod(index, self.values.shape[2])
         prior, observed = np.isfinite(spectra), spectra
         filled, weight = (
             gather_pixels(buffer, index) for buffer in (fit.repaired.filled, fit.repaired.weight)
@@ -284,7 +279,7 @@ class RepairFitter:
         return OutlierSample(np.where(prior, observed, 0), prior, filled, weight * prior)
 
     def _run_m_step(self, fit: RepairFit, sample: OutlierSample) -> OutlierParameters:
-        inlier_fraction = compute_inlier_fraction(fit.repaired, int(fit.valid_pixel_mask.sum()))
+        inlier_fraction = compute_inlier_fraction(fit.repaired, self._section.pixel_count)
         outliers, predicted = fit_outlier_model(sample, inlier_fraction)
         bands = find_contaminated_bands(sample, predicted, outliers.skewness)
         if len(bands := self._drop_textured_bands(bands, fit, outliers)):

@@ -53,14 +53,41 @@ async function inflate(text) {
 const inflated = inflate(data.samples);
 const inflatedErrors = data.errors && inflate(data.errors);
 
+function decodeSample(bytes, cube, band, pixel) {
+  const index = (cube * bands + band) * rows * columns + pixel;
+  const count = bytes[index] + 256 * bytes[index + bytes.length / 2];
+  return count === data.nodata ? NaN : data.lowest[band] + count * data.steps[band];
+}
+
+function computeDisplayRange(values) {
+  const ordered = values.filter(Number.isFinite).sort();
+  return getRange([0.01, 0.99].map((fraction) => ordered[Math.floor(fraction * ordered.length)]));
+}
+
+function renderImage(values, [low, high]) {
+  const canvas = Object.assign(document.createElement("canvas"), { width: columns, height: rows });
+  const image = new ImageData(columns, rows);
+  values.forEach((value, pixel) => {
+    const gray = (255 * (value - low)) / (high - low);
+    image.data.set(Number.isNaN(value) ? [70, 40, 90, 255] : [gray, gray, gray, 255], 4 * pixel);
+  });
+  canvas.getContext("2d").putImageData(image, 0, 0);
+  return canvas.toDataURL();
+}
+
+async function showBand(view, band) {
+  const bytes = await inflated;
+  const [before, after] = [0, 1].map((cube) =>
+    new Float64Array(rows * columns).map((_, pixel) => decodeSample(bytes, cube, band, pixel)));
+  const removed = before.map((value, pixel) => value - after[pixel]);
+  const [range, limit] = [computeDisplayRange(before), Math.max(...computeDisplayRange(removed).map(Math.abs))];
+  const sources = [renderImage(before, range), renderImage(after, range), renderImage(removed, [-limit, limit])];
+  view.querySelectorAll("img").forEach((image, index) => (image.src = sources[index]));
+}
+
 async function showPixel(row, column) {
   const bytes = await inflated;
-  const decodeSpectrum = (cube) =>
-    data.lowest.map((lowest, band) => {
-      const index = ((cube * bands + band) * rows + row) * columns + column;
-      const count = bytes[index] + 256 * bytes[index + bytes.length / 2];
-      return count === data.nodata ? NaN : lowest + count * data.steps[band];
-    });
+  const decodeSpectrum = (cube) => data.lowest.map((_, band) => decodeSample(bytes, cube, band, row * columns + column));
   const [after, codes] = [decodeSpectrum(1), await inflatedErrors];
   const computeBound = (sigmas) =>
     after.map((value, band) => {
@@ -75,8 +102,12 @@ async function showPixel(row, column) {
 }
 
 const views = document.querySelectorAll(".view");
-document.querySelector("select").onchange = (event) =>
-  views.forEach((view, index) => (view.hidden = index !== event.target.selectedIndex));
+document.querySelector("select").onchange = ({ target }) => {
+  // The last view shows any band that has no pictures of its own.
+  const selected = Math.min(target.selectedIndex, views.length - 1);
+  views.forEach((view, index) => (view.hidden = index !== selected));
+  if (selected === views.length - 1) showBand(views[selected], Number(target.selectedOptions[0].dataset.band));
+};
 for (const view of views) {
   view.oninput = (event) => view.style.setProperty("--at", `${event.target.value}%`);
 }

@@ -12,7 +12,6 @@ import numpy as np
 from PIL import Image
 
 from fidnet_runtime.core.arrays import Array
-from fidnet_runtime.core.atomic import write_atomically
 from fidnet_runtime.findings import Findings
 from fidnet_runtime.io import Target
 from fidnet_runtime.report.excerpt import Excerpt
@@ -66,6 +65,7 @@ def write_report(path: Path, excerpt: Excerpt, target: Target, findings: Finding
         excerpt=excerpt,
         verdict=summarize_findings(findings),
         views=[(name, list(map(_encode_data_url, pictures))) for name, pictures in views],
+        other_bands={band: format_label(band) for band in range(len(before)) if band not in shown},
         flag_colors={
             flag.name.lower().replace("_", " "): color
             for flag, color in FLAG_COLORS.items()
@@ -89,8 +89,7 @@ def write_report(path: Path, excerpt: Excerpt, target: Target, findings: Finding
             "errorStepsPerOctave": _ERROR_STEPS_PER_OCTAVE,
         },
     )
-    with write_atomically(path) as temporary_path:
-        temporary_path.write_text(page, "utf-8", "replace")
+    path.write_text(page, "utf-8", "replace")
 
 
 def _encode_spectra(before: Array, after: Array, noise: Array) -> dict[str, Any]:

@@ -16,6 +16,8 @@ CONFIRMING_ROW_COUNT = 8  # consecutive rows must show the same shift
 REFERENCE_ROW_COUNT = 16  # the time constant of the reference
 MIN_BAND_COUNT = 8  # fewer can match a rotation of themselves by chance
 MIN_MISMATCH_RATIO = 8.0  # of the unshifted mean spectrum, over the rotated one
+# A rotated spectrum matches nearly as well as the rows before it did, plus a scene's drift.
+MAX_DRIFT_RATIO, MAX_DRIFT = 3.0, 0.01
 MIN_PATTERN_RATIO = 3.0  # of a fixed pattern's match when shifted, over the unshifted one
 PATTERN_SAMPLE_COUNT = 16_384
 
@@ -57,11 +59,23 @@ class ShiftDetector(ABC):
 
 
 class SpectrumShiftDetector(ShiftDetector):
+    """The steps of the mean spectrum include the one from its last band to its first.
+
+    A loss moves that step with all the others. Without it, a rotation may be another material.
+    """
+
     def _compute_signature(self, row: Array) -> Array:
-        return np.asarray(np.nan_to_num(row.mean(axis=0, dtype=float), posinf=0, neginf=0))
+        spectrum = np.nan_to_num(row.mean(axis=0, dtype=float), posinf=0, neginf=0)
+        return np.asarray(spectrum - np.roll(spectrum, 1))
 
     def _is_shifted(self, unshifted: float, shifted: float, size: int) -> bool:
-        return size >= MIN_BAND_COUNT and 1 - unshifted > MIN_MISMATCH_RATIO * (1 - shifted) + 1e-6
+        squares = np.square(np.atleast_1d(self._reference))
+        return bool(
+            size >= MIN_BAND_COUNT
+            and squares[0] > squares.mean()
+            and 1 - shifted < MAX_DRIFT_RATIO * (1 - max(self._recent_matches)) + MAX_DRIFT
+            and 1 - unshifted > MIN_MISMATCH_RATIO * (1 - shifted) + 1e-6
+        )
 
 
 class PatternShiftDetector(ShiftDetector):

@@ -83,6 +83,7 @@ class StreamMonitor:
             ("rows_per_second", "Over the last few seconds.", lambda: self._status.rows_per_second),
             ("median_noise", "The median band's sigma, in the output's unit.", self._get_noise),
             ("dead_pixels", "Dead or hot detector pixels.", lambda: len(self._status.dead_pixels)),
+            ("frozen", "1 while the camera repeats one row.", lambda: self._status.is_frozen),
         ):
             Gauge(f"fidnet_{name}", description, registry=registry).set_function(function)
         try:

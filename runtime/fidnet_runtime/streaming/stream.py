@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from fidnet_runtime.core.arrays import Array
+from fidnet_runtime.core.devices import to_host
 from fidnet_runtime.findings import Findings
 from fidnet_runtime.tiling.sections import Rows
 
+_MIN_FROZEN_ROW_COUNT = 8  # a driver may repeat a few rows in place of dropped ones
 _RATE_WINDOW_SECONDS = 5.0  # the time constant of `rows_per_second`
 
 
@@ -24,6 +26,7 @@ class Status:
         noise: each band's standard deviation in the latest rows, in the result's unit.
         dead_pixels: the (column, band) of every dead or hot detector pixel that was filled in.
         new_dead_pixels: those that were first seen in the latest rows.
+        is_frozen: the latest rows are identical, noise and all, as those of a stalled camera.
     """
 
     rows_in: int = 0
@@ -32,6 +35,7 @@ class Status:
     noise: Array = field(default_factory=lambda: np.zeros(0))
     dead_pixels: set[tuple[int, int]] = field(default_factory=set)
     new_dead_pixels: list[tuple[int, int]] = field(default_factory=list)
+    is_frozen: bool = False
 
     @property
     def backlog(self) -> int:
@@ -51,6 +55,7 @@ class Stream(Iterator[Any]):
         self.status = Status()
         self._blocks, self._has_ended = iter(blocks), False
         self._failure: BaseException | None = None
+        self._last_row, self._repeated_count = b"", 0
         self._results = self._iterate_results(denoise, convert_rows)
 
     def __next__(self) -> Any:
@@ -96,5 +101,8 @@ class Stream(Iterator[Any]):
         findings.add(rows.diagnostics)
         status.rows_out += count
         status.noise = findings.noise
+        row = to_host(rows.original[:, -1]).tobytes()
+        self._repeated_count = (self._repeated_count + count) * (row == self._last_row)
+        self._last_row, status.is_frozen = row, self._repeated_count >= _MIN_FROZEN_ROW_COUNT
         status.new_dead_pixels = sorted(set(findings.dead_pixels) - status.dead_pixels)
         status.dead_pixels.update(status.new_dead_pixels)

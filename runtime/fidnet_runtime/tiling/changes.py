@@ -13,6 +13,7 @@ _MIN_ROW_COUNT, _MIN_PIXEL_COUNT = 16, 8000  # on each side
 _BAND_GROUP_COUNT, _SAMPLE_COLUMN_COUNT = 12, 96
 _NEAR_DISTANCE, _FAR_DISTANCE = 4, 16
 _MIN_NOISE_STEP = 0.3  # a mean of log ratios
+_SINGLE_GROUP_FACTOR = 5.0  # times that, if only one group of bands changes
 _MIN_ABRUPTNESS = 0.8  # the fraction of a step that the nearest rows show
 _NULL_THRESHOLD = 3.0  # times the median step: a smaller one is no change
 _SPLICE_THRESHOLD = 1.7
@@ -64,9 +65,9 @@ def _score_noise_steps(curvature: Array) -> Array:
     def measure_step(distance: int) -> Array:
         padded = np.pad(noise, [(0, 0), (distance, distance)], constant_values=np.nan)
         means = sliding_window_view(padded, distance, axis=1).mean(axis=2)
-        return np.asarray(
-            _compute_nanmean(np.abs(means[:, distance:] - means[:, :-distance]), axis=0)
-        )
+        steps = np.abs(means[:, distance:] - means[:, :-distance])
+        largest = np.fmax.reduce(steps, axis=0) / _SINGLE_GROUP_FACTOR
+        return np.asarray(np.fmax(_compute_nanmean(steps, axis=0), largest))
 
     near, far = measure_step(_NEAR_DISTANCE), measure_step(_FAR_DISTANCE)
     # In sparse counts, the steps are large everywhere.

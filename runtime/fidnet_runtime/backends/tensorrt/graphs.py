@@ -29,7 +29,7 @@ def derive_profile(name: str, ranges: AxisRanges) -> Profile:
         minimum |= {"rows": CELL_SIDE, "columns": CELL_SIDE}
     if axis := signature.split_axis:
         block_size = choose_gpu_block_size(signature, maximum)
-        maximum[axis] = min(maximum[axis], block_size) + 2 * signature.halo
+        maximum[axis] = min(maximum[axis], block_size) + sum(signature.halo)
         typical[axis] = min(typical[axis], maximum[axis])
     return {
         tensor: [resolve_shape(axes, corner) for corner in (minimum, typical, maximum)]
@@ -72,7 +72,7 @@ class TensorRTGraphs(GraphEngine):
             shapes[tensor] = (1, *shapes[tensor][1:])
         profile = self._select_engine(name, shapes)[1]
         maximum = signature.bind_axes({tensor: profile[tensor][2] for tensor in profile})
-        return maximum[str(signature.split_axis)] - 2 * signature.halo
+        return maximum[str(signature.split_axis)] - sum(signature.halo)
 
     def _execute(self, name: str, calls: Sequence[GraphCall]) -> None:
         # With a halo, the second block is larger than the first.

@@ -18,6 +18,7 @@ from fidnet_runtime.io.envi.header import Header, normalize_key
 from fidnet_runtime.io.envi.names import INTERLEAVES
 from fidnet_runtime.io.envi.numbers import normalize_map_info, parse_numbers
 from fidnet_runtime.io.metadata import (
+    DIVISOR_KEY,
     Grid,
     Metadata,
     parse_band_list,
@@ -53,7 +54,7 @@ _PER_BAND = {
     "data offset values": "offsets",
 }
 _NODATA = "data ignore value"
-_UNIT_KEYS = (_NODATA, "data gain values", "data offset values", "reflectance scale factor")
+_OFFSET_KEYS, _SCALE_KEYS = (_NODATA, "data offset values"), ("data gain values", DIVISOR_KEY)
 _NAMED_WAVELENGTH = r"([0-9.]+(?:e[-+]?[0-9]+)?) *(nanometers|micrometers|nm|um)\b"
 
 
@@ -213,7 +214,9 @@ def write_target(paths: list[Path], target: Target, blocks: Iterable[Array]) -> 
             {key: text for key, text in _build_header_keys(target).items() if not header.get(key)}
         )
     if source.is_calibrated:
-        header = header.replace_keys(dict.fromkeys(_UNIT_KEYS))
+        header = header.replace_keys(
+            dict.fromkeys(_OFFSET_KEYS + _SCALE_KEYS * (not source.keeps_scale))
+        )
     if target.metadata.nodata is not None and not header.get(_NODATA):
         header = header.replace_keys({_NODATA: _format_number(target.metadata.nodata)})
     header.replace_keys(target.provenance).write(paths[1])
@@ -238,7 +241,7 @@ def _build_header_keys(target: Target) -> dict[str, object]:
     for key, field in _PER_BAND.items():
         if (values := getattr(metadata, field)) is not None:
             keys[key] = "{" + ", ".join(map(_format_number, values)) + "}"
-    divisor = parse_band_list([metadata.other.get("reflectance scale factor", "")], 1)
+    divisor = parse_band_list([metadata.other.get(DIVISOR_KEY, "")], 1)
     if (
         divisor is not None
         and metadata.scales is not None
