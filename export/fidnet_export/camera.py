@@ -1,7 +1,6 @@
 """One camera's whole job as one ONNX graph: the runtime's stages with constant parameters."""
 
 import math
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,9 +41,12 @@ class TracedGraphs(GraphEngine):
 
     is_traced, array_module = True, torch
 
-    def run(self, name: str, /, **tensors: Any) -> dict[str, Any]:
+    def run(self, name: str, consumer: Any = None, /, **tensors: Any) -> dict[str, Any]:
         inputs = {key: self.to_device(tensors[key], get_dtype(key)) for key in GRAPHS[name].inputs}
-        return dict(zip(GRAPHS[name].outputs, MODULES[name](**inputs), strict=True))
+        outputs = dict(zip(GRAPHS[name].outputs, MODULES[name](**inputs), strict=True))
+        if consumer:
+            consumer.function(slice(0, None), outputs.pop(consumer.name))
+        return outputs
 
     def to_device(self, array: Any, dtype: str = "float32") -> Any:
         if isinstance(array, Tensor):
@@ -54,7 +56,7 @@ class TracedGraphs(GraphEngine):
     def take(self, buffer: Any, index: Array, axis: int = 0) -> Any:
         return buffer.index_select(axis, self.to_device(index, "int32"))
 
-    def _execute(self, name: str, calls: Sequence[GraphCall]) -> None:
+    def _execute(self, name: str, call: GraphCall) -> None:
         raise TypeError("traced graphs have no buffers; call run")
 
 

@@ -15,7 +15,6 @@ EXAMPLE_SIZES = {
     "rows": 12,
     "columns": 20,
     "bands": 23,
-    "rank": 7,
     "row_segments": 9,
     "column_segments": 11,
     "components": 17,

@@ -8,16 +8,15 @@ from torch import nn
 
 from fidnet.pipeline.annotate import EstimateErrors
 from fidnet.pipeline.calibrate import Calibrate
-from fidnet.pipeline.repair import Repair
 from fidnet.pipeline.restore import Restore
 from fidnet.pipeline.spatial import DecodeTiles, EncodeTiles
 from fidnet.pipeline.statistics import SumSamples
-from fidnet.pipeline.subspace import DetectSignal, JoinTiles, Project, Reconstruct
+from fidnet.pipeline.subspace import DetectSignal, Encode, JoinTiles, Predict, Reconstruct
 
 MODULES: dict[str, nn.Module] = {
     "calibrate": Calibrate(),
-    "project": Project(),
-    "repair": Repair(),
+    "predict": Predict(),
+    "encode": Encode(),
     "sum_samples": SumSamples(),
     "encode_tiles": EncodeTiles(),
     "decode_tiles": DecodeTiles(),

@@ -1,12 +1,10 @@
 """The pipeline's modules, run eagerly behind the runtime's engine interface."""
 
-from collections.abc import Sequence
-
 import torch
 from torch.utils.dlpack import from_dlpack
 
 from fidnet.pipeline import MODULES
-from fidnet_runtime.training_api import GraphCall, GraphEngine
+from fidnet_runtime.training_api import GRAPHS, GraphCall, GraphEngine
 
 
 class TorchGraphs(GraphEngine):
@@ -17,12 +15,9 @@ class TorchGraphs(GraphEngine):
         self.on_gpu = on_gpu
 
     @torch.inference_mode()
-    def _execute(self, name: str, calls: Sequence[GraphCall]) -> None:
-        for call in calls:
-            results = MODULES[name](
-                **{key: from_dlpack(array) for key, array in call.inputs.items()}
-            )
-            for array, result in zip(call.outputs.values(), results, strict=True):
-                from_dlpack(array).copy_(result)
+    def _execute(self, name: str, call: GraphCall) -> None:
+        results = MODULES[name](**{key: from_dlpack(array) for key, array in call.inputs.items()})
+        for key, result in zip(GRAPHS[name].outputs, results, strict=True):
+            from_dlpack(call.outputs[key]).copy_(result)
         if self.on_gpu:
             torch.cuda.current_stream().synchronize()

@@ -13,13 +13,21 @@ def sum_neighbors(values: Tensor, axis: int) -> Tensor:
     return padded.narrow(axis, 0, size) + padded.narrow(axis, 2, size)
 
 
+def sum_cell_rows(values: Tensor) -> Tensor:
+    """Return the (cell rows, channels, columns) sums of (rows, channels, columns).
+
+    ONNX Runtime's product with ones is several times faster than its sum along a middle axis.
+    """
+    _, channel_count, column_count = values.shape
+    strips = values.reshape(-1, CELL_SIDE, channel_count * column_count)
+    return (values.new_ones(1, CELL_SIDE) @ strips).reshape(-1, channel_count, column_count)
+
+
 def sum_cells(values: Tensor) -> Tensor:
     """Return the (cell rows, cell columns, channels) sums of (rows, channels, columns)."""
-    _, channel_count, column_count = values.shape
-    strips = values.reshape(-1, CELL_SIDE, channel_count * column_count).sum(1)
-    pixels = strips.reshape(-1, channel_count, column_count).mT
-    cells = pixels.reshape(-1, CELL_SIDE, channel_count).sum(1)
-    return cells.reshape(strips.shape[0], -1, channel_count)
+    strips = sum_cell_rows(values)
+    cells = values.new_ones(1, CELL_SIDE) @ strips.reshape(-1, CELL_SIDE).T
+    return cells.reshape(*strips.shape[:2], -1).mT
 
 
 def sum_pixels(values: Tensor) -> Tensor:

@@ -47,8 +47,8 @@ def bound_change(
 class Restore(nn.Module):
     """Returns the final samples, their flags, their restored fractions, and each row's counts.
 
-    `values` and `estimate` are in the cube's unit, and `filled` is normalized. `line_flags` is
-    FILLED on dead lines and DESTRIPED on corrected ones. A sample keeps its value if it is nodata,
+    `values` and `estimate` are in the cube's unit, and `filled` is normalized. `line_codes` is
+    2 on dead lines and 1 on corrected ones. A sample keeps its value if it is nodata,
     or if it is saturated: at `ceiling`, with an estimate above `saturation_limit`. A hot pixel's
     estimate is lower.
     """
@@ -59,7 +59,7 @@ class Restore(nn.Module):
         estimate: Tensor,
         filled: Tensor,
         weight: Tensor,
-        line_flags: Tensor,
+        line_codes: Tensor,
         level: Tensor,
         center: Tensor,
         scale: Tensor,
@@ -81,8 +81,9 @@ class Restore(nn.Module):
         is_unsaturated = (values < ceiling[:, None]) | (estimate < saturation_limit[:, None])
         is_measured = is_unsaturated & (values.abs() < math.inf)
         measured, replaced = is_measured.float(), (weight < 0.5).float()
-        is_live = ((line_flags - int(QualityFlag.FILLED)).abs() > 0.5).float()
-        flags = (line_flags + replaced * is_live * int(QualityFlag.REPLACED)) * measured
+        is_dead = (line_codes - 1).relu()
+        live_flags = line_codes * int(QualityFlag.DESTRIPED) + replaced * int(QualityFlag.REPLACED)
+        flags = (live_flags + is_dead * (int(QualityFlag.FILLED) - live_flags)) * measured
         max_change = noise_limit[:, None] * level + offset_limit[:, None]
         bounded = bound_change(
             values, estimate, flags, max_change, minimum[:, None], maximum[:, None]

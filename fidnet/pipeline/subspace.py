@@ -4,45 +4,51 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from fidnet.pipeline.operations import apply_ramp, sum_cells, sum_neighbors, sum_pixels
+from fidnet.pipeline.operations import (
+    apply_ramp,
+    sum_cell_rows,
+    sum_cells,
+    sum_neighbors,
+    sum_pixels,
+)
 from fidnet_runtime.training_api import (
     CELL_SIDE,
     MEMBER_THRESHOLD_SIGMA,
-    RESTORATION_RAMP_SIGMA,
-    SAMPLE_THRESHOLD_SIGMA,
+    MIN_RESTORED_SIGMA,
     WINDOW_THRESHOLD_SIGMA,
 )
 
 
-class Project(nn.Module):
-    """Applies each column's gain and offset, and splits each spectrum into components and residual.
+def project_spectra(
+    filled: Tensor, pixel_mask: Tensor, analysis: Tensor, synthesis: Tensor, constant: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the components and the residual. Both are 0 without data, as `filled` is."""
+    components = analysis @ filled + constant[:, None] * pixel_mask
+    return components, filled - synthesis @ components
 
-    The channels of `projected` are the components, the weighted energy of the scaled residual, and
-    `expected_energy`. `peak` is that residual's largest square. A sample that is not finite
-    makes its pixel's energy so.
-    """
+
+class Predict(nn.Module):
+    """Returns each sample's scaled residual, and each pixel's sums of its squares and sizes."""
 
     def forward(
-        self,
-        values: Tensor,
-        pixel_mask: Tensor,
-        expected_energy: Tensor,
-        gain: Tensor,
-        offset: Tensor,
-        analysis: Tensor,
-        synthesis: Tensor,
-        constant: Tensor,
-        residual_scale: Tensor,
-        energy_weight: Tensor,
+        self, residual_scale: Tensor, energy_weight: Tensor, **projection: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        corrected = values * gain + offset
-        components = analysis @ corrected + constant[:, None]
-        residual = (corrected - synthesis @ components) * residual_scale[:, None]
-        squares = residual * residual
-        channels = [components, energy_weight[None] @ squares, expected_energy]
-        return corrected, (torch.cat(channels, 1) * pixel_mask).mT, squares.amax(1, True)
+        residual = project_spectra(**projection)[1] * residual_scale[:, None]
+        magnitudes = residual.abs()
+        magnitude = torch.ones_like(energy_weight)[None] @ magnitudes
+        return residual, energy_weight[None] @ (magnitudes * magnitudes), magnitude
+
+
+class Encode(nn.Module):
+    """Returns each pixel's components, its residual's weighted energy, and `expected_energy`."""
+
+    def forward(
+        self, expected_energy: Tensor, energy_weight: Tensor, **projection: Tensor
+    ) -> tuple[Tensor]:
+        components, residual = project_spectra(**projection)
+        energy = energy_weight[None] @ (residual * residual)
+        return (torch.cat([components, energy, expected_energy], 1).mT,)
 
 
 class JoinTiles(nn.Module):
@@ -116,11 +122,10 @@ class Reconstruct(nn.Module):
 
     Returns:
         estimate: the denoised components' spectra, each cell's signal, and the floor.
-        is_suspect: 1 at the pixels where a test of `Restore` could restore something.
-        window_peak: for windows of 2 x 2 and of 4 x 4 pixels by three bands, the largest mean
-            residual in sigmas, at the window's first pixel.
-        column_scores, row_scores: the other pixels' residuals in sigmas, summed over each column of
-            a cell and over each row.
+        scores: the residuals in sigmas.
+        is_suspect: 1 at the pixels where `Restore` could restore a sample, or the whole spectrum.
+        column_scores, row_scores: the other pixels' scores, summed over each column of a cell and
+            over each row.
     """
 
     def forward(
@@ -132,8 +137,6 @@ class Reconstruct(nn.Module):
         cell_signal: Tensor,
         loadings: Tensor,
         sample_scale: Tensor,
-        window_scale: Tensor,
-        sliding_weight: Tensor,
         energy_weight: Tensor,
         energy_threshold: Tensor,
         removed_scale: Tensor,
@@ -150,26 +153,9 @@ class Reconstruct(nn.Module):
         estimate = (filled - residual * removed_scale[:, None]) * scale[:, None] + center[:, None]
         estimate = torch.maximum(torch.minimum(estimate, maximum[:, None]), minimum[:, None])
 
-        inverse_level = pixel_mask / level
-        scores = residual * sample_scale[:, None] * inverse_level
+        scores = residual * sample_scale[:, None] * (pixel_mask / level)
         squares = scores * scores
-        windows = (scores + sum_neighbors(scores, 1)) * window_scale[:, None]
-        peak = torch.maximum(squares.amax(1, True).sqrt(), find_peak_magnitude(windows))
-        energy = energy_weight[None] @ squares
-        limit = SAMPLE_THRESHOLD_SIGMA - RESTORATION_RAMP_SIGMA / 2
-        is_suspect = ((peak > limit) | (energy_threshold < energy)).float()
-
-        sums, window_peaks = windows.clamp(-limit, limit) * sliding_weight[:, None], []
-        for step in (1, 2):  # each doubles the side
-            sums = sums[step:] + sums[:-step]
-            sums = sums[..., step:] + sums[..., :-step]
-            padding = (0, 2 * step - 1, 0, 0, 0, 2 * step - 1)
-            window_peaks.append(functional.pad(find_peak_magnitude(sums) / (2 * step), padding))
-        scores = scores * (1 - is_suspect)
-        column_scores = scores.unflatten(0, (cell_rows, CELL_SIDE)).sum(1)
-        return estimate, is_suspect, torch.cat(window_peaks, 1), column_scores, scores.sum(2)
-
-
-def find_peak_magnitude(values: Tensor) -> Tensor:
-    """Return the largest magnitude among the bands. Two reductions write less than `abs` would."""
-    return torch.maximum(values.amax(1, True), -values.amin(1, True))
+        is_extreme = squares.amax(1, True) > MIN_RESTORED_SIGMA**2
+        is_suspect = (is_extreme | (energy_threshold < energy_weight[None] @ squares)).float()
+        counted = scores * (1 - is_suspect)
+        return estimate, scores, is_suspect, sum_cell_rows(counted), counted.sum(2)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fidnet_runtime.backends.base import Backend, get_min_parity_db, open_cpu_graphs
-from fidnet_runtime.backends.graph_engine import GraphCall, GraphEngine, Tensors
+from fidnet_runtime.backends.graph_engine import Consumer, GraphCall, GraphEngine, Tensors
 from fidnet_runtime.calibration.calibration import Calibration, Calibrator
 from fidnet_runtime.core.arrays import Array
 from fidnet_runtime.core.devices import to_host
@@ -125,13 +125,19 @@ class _Comparison(GraphEngine):
         self._backend, self._reference, self._cpu_graphs = backend, reference, cpu_graphs
         self.checks = {name: EngineCheck(name) for name in ("network", *names)}
 
-    def _execute(self, name: str, calls: Sequence[GraphCall]) -> None:
+    def _execute(self, name: str, call: GraphCall) -> None:
         raise TypeError("the compared engines hold the buffers; call run")
 
     def run_network(self, tiles: Array) -> Array:
         return self.run("network", tiles=tiles)["denoised"]
 
-    def run(self, name: str, /, **tensors: Array) -> Tensors:
+    def run(self, name: str, consumer: Consumer | None = None, /, **tensors: Array) -> Tensors:
+        outputs = self._compare_call(name, tensors)
+        if consumer:
+            consumer.function(slice(None), outputs.pop(consumer.name))
+        return outputs
+
+    def _compare_call(self, name: str, tensors: Tensors) -> Tensors:
         def run_on(network: Backend, graphs: GraphEngine) -> Tensors:
             if name == "network":
                 return {"denoised": network.run(tensors["tiles"])}

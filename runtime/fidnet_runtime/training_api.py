@@ -12,9 +12,8 @@ from fidnet_runtime.core.nodata import to_float_with_nan
 from fidnet_runtime.core.resources import count_cpu_cores
 from fidnet_runtime.core.thresholds import (
     CONFIRMED_THRESHOLD_SIGMA,
-    MAX_NORMALIZED_MAGNITUDE,
     MEMBER_THRESHOLD_SIGMA,
-    OUTLIER_RAMP_WIDTH,
+    MIN_RESTORED_SIGMA,
     PIXEL_THRESHOLD_SIGMA,
     RESTORATION_RAMP_SIGMA,
     SAMPLE_THRESHOLD_SIGMA,
@@ -26,7 +25,7 @@ from fidnet_runtime.estimation.subspace import MIN_COMPONENT_COUNT
 from fidnet_runtime.inference.spatial import choose_level_sigma
 from fidnet_runtime.inference.tile_layout import build_tile_filters
 from fidnet_runtime.model.file import DEFAULT_MODEL, Domain
-from fidnet_runtime.model.graphs import CELL_SIDE
+from fidnet_runtime.model.graphs import CELL_SIDE, GRAPHS
 from fidnet_runtime.model.tile_rules import TileRules
 from fidnet_runtime.pipeline.analysis import Analysis, analyze_section
 from fidnet_runtime.pipeline.section import Section, gather_images
@@ -37,12 +36,12 @@ __all__ = [
     "CONFIRMED_THRESHOLD_SIGMA",
     "DEFAULT_LAYOUT",
     "DEFAULT_MODEL",
+    "GRAPHS",
     "LAYOUTS",
     "MAX_BATCH_SIZE",
-    "MAX_NORMALIZED_MAGNITUDE",
     "MEMBER_THRESHOLD_SIGMA",
     "MIN_COMPONENT_COUNT",
-    "OUTLIER_RAMP_WIDTH",
+    "MIN_RESTORED_SIGMA",
     "PATH",
     "PIXEL_THRESHOLD_SIGMA",
     "RESTORATION_RAMP_SIGMA",

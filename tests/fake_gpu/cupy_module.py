@@ -7,6 +7,7 @@ Rules, and their sources in CuPy:
   and lists may serve as indices (`cupy/_core/_routines_indexing.pyx`).
 - NumPy's functions dispatch to CuPy's of the same name, if it has one (`__array_function__` in
   `core.pyx`). `subok` is not supported (`cupy/_creation/basic.py`).
+- Of the methods of a ufunc, `add.at` is used, which takes floats (`ufunc.at` in `_kernel.pyx`).
 - A reduction returns a 0-d array (the user guide, "Differences between CuPy and NumPy").
 - `get(out=...)` needs an array of the same shape and type (`core.pyx`).
 """
@@ -23,8 +24,9 @@ DLPACK_CUDA = 2
 # Check that CuPy 13.4 has a function or a method before adding it.
 CREATION_FUNCTIONS = {"arange", "asarray", "empty", "zeros"}
 FUNCTIONS = set(
-    """broadcast_to clip concatenate copyto diff count_nonzero einsum empty_like full_like moveaxis
-    nan_to_num nanmin nansum quantile roll sort stack unique where zeros_like""".split()  # noqa: SIM905
+    """amax broadcast_to clip concatenate copyto diff count_nonzero einsum empty_like flatnonzero
+    full_like moveaxis nan_to_num nanmin nansum nonzero quantile roll sort stack unique where
+    zeros_like""".split()  # noqa: SIM905
 )
 METHODS = set(
     """all any argmax astype clip copy max mean min ravel reshape sum swapaxes take
@@ -107,6 +109,8 @@ class DeviceArray(NDArrayOperatorsMixin):
         )
 
     def __array_ufunc__(self, ufunc, method, *inputs, **options):
+        if (ufunc, method) == (np.add, "at"):
+            return self._launch(np.add.at, inputs, options, inputs[:1])
         if method != "__call__" or "where" in options:
             return NotImplemented
         return self._launch(ufunc, inputs, options, options.get("out", ()))

@@ -31,11 +31,21 @@ def rng():
 
 
 @pytest.fixture
+def fit_warm_start(analyze):
+    def fit_cube(cube, initial=None):
+        starts = []
+        analyze(cube, initial, starts.append)
+        return starts[0]
+
+    return fit_cube
+
+
+@pytest.fixture
 def analyze(default):
-    def analyze_cube(cube, initial=None):
+    def analyze_cube(cube, *arguments):
         engine = default.processor.graph_engine
         return default.processor.pipeline.analyze(
-            engine, Section.load(cube.astype("f4"), engine), initial
+            engine, Section.load(cube.astype("f4"), engine), *arguments
         )
 
     return analyze_cube
@@ -132,9 +142,9 @@ def test_a_faint_stripe_along_part_of_a_column_is_found(analyze, noisy):
     assert abs(error[10:50].mean() - error[50:].mean()) < SIGMA
 
 
-def test_noise_that_bands_share_is_whitened(analyze, rng):
+def test_noise_that_bands_share_is_whitened(fit_warm_start, rng):
     noise = ndimage.gaussian_filter1d(rng.normal(0, SIGMA, CLEAN.shape), 1, axis=0)
-    initial = analyze(CLEAN + noise).warm_start
+    initial = fit_warm_start(CLEAN + noise)
     spectra = noise.reshape(len(noise), -1).T / initial.normalization.scale
     variances = np.linalg.eigvalsh(
         compute_covariance(initial.noise.parameters.whiten_spectra(spectra).T)
@@ -143,8 +153,8 @@ def test_noise_that_bands_share_is_whitened(analyze, rng):
 
 
 @pytest.mark.parametrize("lags", [(1, 1), (2, 1), (3, 3)])
-def test_the_correlation_length_of_resampled_noise(analyze, noisy, lags):
-    noise = analyze(noisy.repeat(lags[0], 1).repeat(lags[1], 2)).warm_start.noise
+def test_the_correlation_length_of_resampled_noise(fit_warm_start, noisy, lags):
+    noise = fit_warm_start(noisy.repeat(lags[0], 1).repeat(lags[1], 2)).noise
     assert noise.parameters.correlation_length == lags
 
 
@@ -182,15 +192,15 @@ def test_gain_errors_that_all_bands_share_are_found(analyze, noisy, rng):
 
 @pytest.mark.parametrize(("sigma", "needs_full_fit"), [(SIGMA, False), (3 * SIGMA, True)])
 def test_a_later_section_is_fitted_anew_only_if_its_noise_differs(
-    analyze, noisy, monkeypatch, sigma, needs_full_fit
+    fit_warm_start, noisy, monkeypatch, sigma, needs_full_fit
 ):
-    initial, calls, estimate = analyze(noisy).warm_start, [], analysis_module.estimate_noise
+    initial, calls, estimate = fit_warm_start(noisy), [], analysis_module.estimate_noise
     monkeypatch.setattr(
         analysis_module,
         "estimate_noise",
         lambda *arguments: calls.append(1) or estimate(*arguments),
     )
-    later = analyze(add_white_noise(CLEAN[:, ::-1], sigma, seed=5), initial).warm_start
+    later = fit_warm_start(add_white_noise(CLEAN[:, ::-1], sigma, seed=5), initial)
     assert (bool(calls), later.outliers.analysis is not initial.outliers.analysis) == (
         needs_full_fit,
     ) * 2
@@ -222,3 +232,10 @@ def test_the_remaining_error_is_known_without_the_truth(default, noisy):
 def test_the_floor_keeps_the_covariance_invertible(default, noisy):
     variances = np.linalg.eigvalsh(compute_covariance(default(noisy, layout="bhw").reshape(40, -1)))
     assert (0.02 * SIGMA) ** 2 < variances[0] < (0.2 * SIGMA) ** 2
+
+
+def test_a_later_section_finds_stuck_values_that_the_first_lacked(fit_warm_start, noisy, rng):
+    later = add_white_noise(CLEAN, SIGMA, seed=5)
+    later[6][rng.random(SHAPE) < 0.03] = np.median(later[6])
+    stuck = fit_warm_start(later, fit_warm_start(noisy)).stuck
+    assert np.flatnonzero(stuck.radius.any(axis=0)).tolist() == [6]

@@ -1,5 +1,7 @@
 """The bundled graphs: their source, their operators, and the engines that run them."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -10,12 +12,16 @@ from hypothesis import strategies as st
 from fidnet.pipeline import MODULES
 from fidnet.pipeline.engine import TorchGraphs
 from fidnet.pipeline.spatial import MAX_NETWORK_INPUT, TileFilters, rotate_components, rotate_tiles
+from fidnet_export.camera import TracedGraphs
 from fidnet_runtime import BackendError, Denoiser, InputError
 from fidnet_runtime.backends import graph_engine
 from fidnet_runtime.backends.base import open_cpu_graphs
+from fidnet_runtime.inference import repair
+from fidnet_runtime.inference.observation import mask_stuck_values
 from fidnet_runtime.inference.tile_layout import build_tile_indices, round_to_cells
 from fidnet_runtime.model.file import DEFAULT_MODEL
 from fidnet_runtime.model.graphs import GRAPH_DIRECTORY, GRAPHS, read_graph
+from fidnet_runtime.pipeline.section import Section
 from fidnet_runtime.tiling.tiles import Tiling
 from tests.degradations import DEGRADATIONS
 from tests.fake_gpu import install_fake_gpu
@@ -54,7 +60,7 @@ def test_the_bundled_graphs_match_their_pytorch_source(default, monkeypatch):
     """If this fails after a change to `fidnet.pipeline`, run `make graphs`."""
     engine, source, compared_names = open_cpu_graphs(1), TorchGraphs(), set()
 
-    def run_both(name, /, **tensors):
+    def run_both(name, consumer=None, /, **tensors):
         actual = type(engine).run(engine, name, **tensors)
         for key, expected in source.run(name, **tensors).items():
             scale = np.abs(expected[abs(expected) < 1e30]).max(initial=1e-6)
@@ -62,6 +68,8 @@ def test_the_bundled_graphs_match_their_pytorch_source(default, monkeypatch):
             # Rounding can move a sample over a threshold.
             assert is_close.mean() > 0.99, (name, key)
         compared_names.add(name)
+        if consumer:
+            consumer.function(slice(None), actual.pop(consumer.name))
         return actual
 
     monkeypatch.setattr(engine, "run", run_both)
@@ -77,14 +85,39 @@ def test_the_bundled_graphs_match_their_pytorch_source(default, monkeypatch):
     assert compared_names == GRAPHS.keys()
 
 
-def test_block_sizes_and_skipped_rows_change_nothing(default, monkeypatch):
+def test_block_sizes_change_nothing(default, monkeypatch):
     noisy = add_white_noise(generate_landscape(70, 45, 20), 0.02)
     noisy[9, 9, 9], noisy[40, 3, 5] = 5, np.nan
     expected = default(noisy)
     monkeypatch.setattr(graph_engine, "CPU_BLOCK_SAMPLE_COUNT", 1)
     monkeypatch.setattr(graph_engine, "MIN_CPU_BLOCK_TILE_COUNT", 1)
-    monkeypatch.setattr(graph_engine.GraphEngine, "is_traced", True)  # which skips no row
     assert compute_psnr(np.nan_to_num(default(noisy)), np.nan_to_num(expected)) > 70
+
+
+@pytest.mark.parametrize("degrade", list(DEGRADATIONS), ids=lambda degrade: degrade.__name__)
+def test_listed_and_masked_samples_get_the_same_repair(default, degrade, monkeypatch):
+    """A camera's graph computes on whole buffers what a run computes on the flagged samples."""
+    monkeypatch.setattr(repair, "MAX_REFINEMENT_COUNT", 0)  # which a trace cannot do
+    rng, engine = np.random.default_rng(0), default.processor.graph_engine
+    noisy = degrade(generate_landscape(50, 46, 30), rng)[0].astype("f4")
+    noisy[rng.random(noisy.shape) < 0.002] += 1
+    noisy[7, 20:23, 1] = noisy[30, 5] = np.nan
+    section = Section.load(noisy.transpose(2, 0, 1), engine)
+    parameters = default.processor.pipeline.analyze(engine, section).parameters
+    rows = section.to_input_rows(engine, parameters.normalization)
+
+    def run_repair(engine, rows):
+        values = mask_stuck_values(engine, rows, parameters.stuck)
+        lines = parameters.get_lines(rows.shape[0])
+        return repair.Repair(engine, rows, values, lines, parameters.outliers).run()
+
+    listed = run_repair(engine, rows)
+    tensors = {name: torch.from_numpy(getattr(rows, name)) for name in ("values", "pixel_mask")}
+    masked = run_repair(TracedGraphs(), replace(rows, has_data=None, **tensors))
+    assert (listed.weight < 0.5).sum() > 20
+    for name in ("filled", "weight", "residual_weight"):
+        is_close = np.isclose(getattr(listed, name), getattr(masked, name), 1e-2, 1e-2)
+        assert is_close.mean() > 0.9995, name
 
 
 @given(

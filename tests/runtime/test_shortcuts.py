@@ -92,3 +92,9 @@ def test_the_median_is_numpys(values, axis):
     np.testing.assert_array_equal(
         compute_median(values, axis), np.median(values, axis, keepdims=True)
     )
+
+
+@pytest.mark.parametrize("count", range(1, 10))
+def test_the_median_of_a_short_axis_is_numpys(count):
+    values = generate_random_tile(40, count, 300)
+    np.testing.assert_array_equal(compute_median(values, 1), np.median(values, 1, keepdims=True))

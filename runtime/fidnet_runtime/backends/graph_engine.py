@@ -3,10 +3,11 @@
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from contextvars import copy_context
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,7 +19,6 @@ from fidnet_runtime.core.errors import (
     translate_engine_errors,
 )
 from fidnet_runtime.model.graphs import (
-    CELL_SIDE,
     GRAPHS,
     AxisRanges,
     GraphSignature,
@@ -27,6 +27,8 @@ from fidnet_runtime.model.graphs import (
 )
 
 Tensors = dict[str, Array]
+Block = TypeVar("Block")
+Result = TypeVar("Result")
 
 # Of a block's largest tensor. A graph's scratch memory is up to about 15 times that, or 1 GB.
 GPU_BLOCK_ELEMENT_COUNT = 18_000_000
@@ -39,6 +41,16 @@ class GraphCall(NamedTuple):
 
     inputs: Tensors
     outputs: Tensors
+
+
+class Consumer(NamedTuple):
+    """Takes each block of the output `name` while it is in the cache, so that it is never stored.
+
+    `function` gets the block's rows and its values, on any thread.
+    """
+
+    name: str
+    function: Callable[[slice, Array], None]
 
 
 class GraphEngine(ABC):
@@ -80,10 +92,10 @@ class GraphEngine(ABC):
         return name
 
     @abstractmethod
-    def _execute(self, name: str, calls: Sequence[GraphCall]) -> None:
-        """Run the graph `name` once for each call, and return when its outputs are written."""
+    def _execute(self, name: str, call: GraphCall) -> None:
+        """Run the graph `name`, and return when its outputs are written."""
 
-    def run(self, name: str, /, **tensors: Array) -> Tensors:
+    def run(self, name: str, consumer: Consumer | None = None, /, **tensors: Array) -> Tensors:
         """Run the graph `name` on those of `tensors` that are its inputs.
 
         Returns:
@@ -94,35 +106,42 @@ class GraphEngine(ABC):
         inputs = {key: self.to_device(tensors[key], get_dtype(key)) for key in signature.inputs}
         sizes = signature.bind_axes({key: array.shape for key, array in inputs.items()})
         blocks, like = self._split_blocks(name, sizes), next(iter(inputs.values()))
-        divisors, outputs = signature.block_divisors, {}
-        sum_names = signature.outputs.keys() - divisors if signature.split_axis else set()
-        for key, axes in signature.outputs.items():
-            block_axis = (len(blocks),) if key in sum_names else ()
-            outputs[key] = allocate_array(like, (*block_axis, *resolve_shape(axes, sizes)))
-        calls, halo_outputs = [], []
-        for index, (start, stop) in enumerate(blocks):
+        shapes = {key: resolve_shape(axes, sizes) for key, axes in signature.outputs.items()}
+        sum_names = shapes.keys() - signature.block_divisors
+        outputs = {
+            key: allocate_array(like, (len(blocks), *shape) if key in sum_names else shape)
+            for key, shape in shapes.items()
+            if not (consumer and key == consumer.name)
+        }
+
+        def run_block(index: int) -> None:
+            start, stop = blocks[index]
             first, last = (
                 max(0, start - signature.halo[0]),
                 min(blocks[-1][1], stop + signature.halo[1]),
             )
-            call = GraphCall(
-                dict(inputs), outputs | {key: outputs[key][index] for key in sum_names}
-            )
-            for key, divisor in divisors.items():
+            call = GraphCall(dict(inputs), {key: outputs[key][index] for key in sum_names})
+            for key, divisor in signature.block_divisors.items():
+                extent = slice(first // divisor, last // divisor)
                 if key in inputs:
-                    call.inputs[key] = inputs[key][first // divisor : last // divisor]
-                    continue
-                call.outputs[key] = target = outputs[key][start // divisor : stop // divisor]
-                if last - first > stop - start:
-                    shape = ((last - first) // divisor, *target.shape[1:])
-                    call.outputs[key] = padded = allocate_array(like, shape)
-                    halo_outputs.append((target, padded[(start - first) // divisor :]))
-            calls.append(call)
-        synchronize_device(like)
-        with translate_engine_errors(f"the graph {name}", "try another `backend`"):
-            self._execute_in_parallel(name, calls)
-        for target, padded in halo_outputs:
-            target[...] = padded[: len(target)]
+                    call.inputs[key] = inputs[key][extent]
+                elif key in outputs and (first, last) == (start, stop):
+                    call.outputs[key] = outputs[key][extent]
+                else:
+                    call.outputs[key] = allocate_array(
+                        like, ((last - first) // divisor, *shapes[key][1:])
+                    )
+            synchronize_device(like)
+            with translate_engine_errors(f"the graph {name}", "try another `backend`"):
+                self._execute(name, call)
+            for key in outputs.keys() - sum_names if (first, last) != (start, stop) else ():
+                divisor = signature.block_divisors[key]
+                target = outputs[key][start // divisor : stop // divisor]
+                target[...] = call.outputs[key][(start - first) // divisor :][: len(target)]
+            if consumer:
+                consumer.function(slice(start, stop), call.outputs[consumer.name])
+
+        self.map_blocks(run_block, range(len(blocks)))
         return outputs | {key: to_host(outputs[key]).sum(axis=0, dtype=float) for key in sum_names}
 
     def to_device(self, array: Array, dtype: str = "float32") -> Array:
@@ -138,9 +157,7 @@ class GraphEngine(ABC):
 
     def _split_blocks(self, name: str, sizes: Mapping[str, int]) -> list[tuple[int, int]]:
         """Return the start and stop of each block. They do not depend on the thread count."""
-        if (axis := GRAPHS[name].split_axis) is None:
-            return [(0, 0)]
-        step = self._choose_block_size(name, sizes)
+        axis, step = GRAPHS[name].split_axis, self._choose_block_size(name, sizes)
         return [(start, min(start + step, sizes[axis])) for start in range(0, sizes[axis], step)]
 
     def _choose_block_size(self, name: str, sizes: Mapping[str, int]) -> int:
@@ -154,20 +171,28 @@ class GraphEngine(ABC):
             return sizes["rows"]
         row_size = sizes["columns"] * max(sizes["bands"], sizes.get("components", 0))
         # A block is at least four times as high as its halo.
-        cell_rows = max(1, sum(signature.halo), CPU_BLOCK_SAMPLE_COUNT // (CELL_SIDE * row_size))
-        return CELL_SIDE * cell_rows
+        row_count = max(4 * sum(signature.halo), CPU_BLOCK_SAMPLE_COUNT // row_size)
+        return signature.block_unit * max(1, row_count // signature.block_unit)
 
-    def _execute_in_parallel(self, name: str, calls: list[GraphCall]) -> None:
+    def map_blocks(
+        self, function: Callable[[Block], Result], blocks: Sequence[Block]
+    ) -> list[Result]:
+        """Return `function` of each block, computed on the threads that have no other work."""
+
+        def map_group(group: Sequence[Block]) -> list[Result]:
+            return list(map(function, group))
+
         free_count = self._thread_count - len(self._task_ids - {threading.get_ident()})
-        size = math.ceil(len(calls) / max(1, free_count)) if self._pool else len(calls)
-        first, *others = (calls[start : start + size] for start in range(0, len(calls), size))
-        futures = [self._pool.submit(self._execute, name, group) for group in others if self._pool]
+        if self.on_gpu or not self._pool or free_count < 2 or len(blocks) < 2:
+            return map_group(blocks)
+        size = math.ceil(len(blocks) / free_count)
+        first, *others = (blocks[start : start + size] for start in range(0, len(blocks), size))
+        futures = [self._pool.submit(copy_context().run, map_group, group) for group in others]
         try:
-            self._execute(name, first)
+            results = map_group(first)
         finally:
             wait(futures)
-        for future in futures:
-            future.result()
+        return results + [result for future in futures for result in future.result()]
 
 
 def choose_gpu_block_size(signature: GraphSignature, sizes: Mapping[str, int]) -> int:

@@ -2,7 +2,6 @@
 
 import hashlib
 import threading
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -73,14 +72,11 @@ class OnnxRuntimeGraphs(GraphEngine):
                 )
             return self._sessions[name]
 
-    def _execute(self, name: str, calls: Sequence[GraphCall]) -> None:
-        session, bound = self._load_graph(name), dict[str, Any]()
+    def _execute(self, name: str, call: GraphCall) -> None:
+        session = self._load_graph(name)
         binding = session.io_binding()
-        for call in calls:
-            for key, array in call.inputs.items():
-                if bound.get(key) is not array:
-                    binding.bind_input(key, *describe_buffer(array))
-                    bound[key] = array
-            for key, array in call.outputs.items():
-                binding.bind_output(key, *describe_buffer(array))
-            session.run_with_iobinding(binding)
+        for key, array in call.inputs.items():
+            binding.bind_input(key, *describe_buffer(array))
+        for key, array in call.outputs.items():
+            binding.bind_output(key, *describe_buffer(array))
+        session.run_with_iobinding(binding)

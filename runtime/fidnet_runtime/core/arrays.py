@@ -95,10 +95,13 @@ def copy_by_rows(source: Array, target: Array) -> None:
         target[rows] = block
 
 
-def split_into_blocks(array: Array) -> list[slice]:
-    """Return slices of the first axis that fit a processor's cache, or one slice on a GPU."""
+def split_into_blocks(array: Array, factor: int = 1) -> list[slice]:
+    """Return slices of the first axis that fit a processor's cache, or one slice on a GPU.
+
+    `factor` enlarges them, for a type of fewer than 32 bits.
+    """
     item_size = max(1, math.prod(array.shape[1:]))
-    fitting_count = 2 * _SAMPLES_IN_CACHE // item_size
+    fitting_count = 2 * factor * _SAMPLES_IN_CACHE // item_size
     step = max(1, fitting_count if isinstance(array, np.ndarray) else len(array))
     return [slice(start, start + step) for start in range(0, len(array), step)]
 

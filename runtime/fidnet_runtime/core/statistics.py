@@ -1,6 +1,7 @@
 """Statistics that several estimators share."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,13 +11,27 @@ from fidnet_runtime.core.devices import to_host
 MEDIAN_SQUARE = 0.455  # of unit Gaussian noise
 QUANTIZATION_VARIANCE = 1 / 12  # of a step of 1
 POWER_ITERATION_COUNT = 3
+MAX_NETWORK_SORT_COUNT, MIN_NETWORK_SORT_SIZE = 8, 10_000  # where that is faster
 
 
 def compute_median(values: Array, axis: int = -1) -> Array:
     """Return the median, keeping the axis. Sorting is several times faster than `np.median`."""
-    ordered, count = np.sort(values, axis).swapaxes(axis, 0), values.shape[axis]
-    middle: Array = (ordered[(count - 1) // 2, None] + ordered[count // 2, None]) / 2
+    count = values.shape[axis]
+    if count <= MAX_NETWORK_SORT_COUNT and values.size > MIN_NETWORK_SORT_SIZE:
+        ordered: Sequence[Array] | Array = _sort_by_network(list(values.swapaxes(axis, 0)))
+    else:
+        ordered = np.sort(values, axis).swapaxes(axis, 0)
+    middle: Array = (ordered[(count - 1) // 2] + ordered[count // 2])[None] / 2
     return middle.swapaxes(axis, 0)
+
+
+def _sort_by_network(arrays: list[Array]) -> list[Array]:
+    """Sort elementwise by odd-even transposition, with NaN last. NumPy is slow on short axes."""
+    for step in range(len(arrays)):
+        for index in range(step % 2, len(arrays) - 1, 2):
+            pair = arrays[index : index + 2]
+            arrays[index : index + 2] = np.fmin(*pair), np.maximum(*pair)
+    return arrays
 
 
 def compute_robust_sigma(values: Array, axis: int = -1) -> Array:

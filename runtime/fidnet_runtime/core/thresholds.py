@@ -24,6 +24,7 @@ CONFIRMED_THRESHOLD_SIGMA = compute_threshold_sigma(5e-4)  # 3.5
 MEMBER_THRESHOLD_SIGMA = compute_threshold_sigma(1.25e-2)  # 2.5
 # The restored fraction of a residual rises from 0 to 1 over this width around its threshold.
 RESTORATION_RAMP_SIGMA = 0.5
+MIN_RESTORED_SIGMA = SAMPLE_THRESHOLD_SIGMA - RESTORATION_RAMP_SIGMA / 2
 # An outlier's weight falls from 1 to 0 over this range of squared sigmas around its threshold.
 OUTLIER_RAMP_WIDTH = 10.0
 

@@ -69,4 +69,4 @@ def sample_evenly(size: int, count: int) -> Array:
 def filter_median(profiles: Array, width: int) -> Array:
     """Return the running median of (profiles, n), which keeps steps and drops narrow peaks."""
     padded = np.pad(profiles, [(0, 0), (width // 2, width // 2)], "edge")
-    return compute_median(sliding_window_view(padded, width, axis=1))[..., 0]
+    return compute_median(sliding_window_view(padded, profiles.shape[1], axis=1), 1)[:, 0]

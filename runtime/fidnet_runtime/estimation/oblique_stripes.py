@@ -79,9 +79,13 @@ def find_oblique_stripes(
     if min(valid_pixel_mask.shape) < MIN_IMAGE_SIDE or len(basis) <= MIN_UNAFFECTED_BAND_COUNT:
         return patterns
     for _ in range(3):
+        whitened = None
         for angle in _find_angles(images, valid_pixel_mask):
+            whitened = whitened or _whiten_detail(images, valid_pixel_mask)
             lines = ParallelLines.create(angle, valid_pixel_mask)
-            if pattern := _fit_pattern(lines, images, valid_pixel_mask, basis, unit, light):
+            if pattern := _fit_pattern(
+                lines, images, whitened, valid_pixel_mask, basis, unit, light
+            ):
                 break
         else:
             break
@@ -141,9 +145,15 @@ def _fit_line_offsets(
 
 
 def _fit_pattern(
-    lines: ParallelLines, images: Array, mask: Array, basis: Array, unit: Array, light: Array
+    lines: ParallelLines,
+    images: Array,
+    whitened: tuple[Array, Array],
+    mask: Array,
+    basis: Array,
+    unit: Array,
+    light: Array,
 ) -> ObliqueStripes | None:
-    detail, whitening = _whiten_detail(images, mask)
+    detail, whitening = whitened
     mixes = _find_steady_mixes(detail, whitening, lines, MAX_MODULATION)
     contrast = np.linalg.norm(basis @ np.linalg.inv(whitening), axis=1) + 1e-30
     # The scene can have lines at the same angle, and then only the purest mix is the sensor's.

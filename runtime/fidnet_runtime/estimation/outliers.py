@@ -1,4 +1,4 @@
-"""The M-step of outlier repair: the parameters of the mixture in `fidnet.pipeline.repair`."""
+"""The M-step of outlier repair: the parameters of the mixture in `inference.outlier_weights`."""
 
 import math
 from dataclasses import dataclass, replace

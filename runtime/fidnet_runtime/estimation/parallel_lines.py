@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -117,11 +117,13 @@ def rank_angles(images: Array) -> Iterator[tuple[float, float, Array]]:
 
 def refine_angle(image: Array, valid_pixel_mask: Array, angle: float, tolerance: float) -> float:
     """Return the angle within `tolerance` of `angle` whose lines hold most of an image's energy."""
+
+    @cache
+    def measure_energy(candidate: float) -> float:
+        lines = ParallelLines.create(candidate, valid_pixel_mask)
+        return float(lines.compute_products(lines.compute_profiles(image)).item())
+
     while tolerance * max(valid_pixel_mask.shape) > 0.05:  # pixels, at the ends of a line
         nearby = angle + tolerance * np.array([0, -1, 1, -2, 2, -3, 3, -4, 4]) / 4
-        families = (ParallelLines.create(candidate, valid_pixel_mask) for candidate in nearby)
-        energies = [
-            lines.compute_products(lines.compute_profiles(image)).item() for lines in families
-        ]
-        angle, tolerance = float(nearby[np.argmax(energies)]), tolerance / 4
+        angle, tolerance = max(nearby.tolist(), key=measure_energy), tolerance / 4
     return angle

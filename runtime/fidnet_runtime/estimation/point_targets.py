@@ -9,7 +9,6 @@ import math
 import numpy as np
 
 from fidnet_runtime.core.arrays import Array
-from fidnet_runtime.estimation.images import compute_box_sum
 from fidnet_runtime.inference.parameters import SubspaceParameters
 
 MAX_TARGET_COMPONENT_VARIANCE = 3.0  # a few point targets make no stronger component
@@ -28,8 +27,11 @@ def estimate_target_floor(scores: Array, pixel_count: int, band_count: int) -> f
     """Return the floor, given (rows, columns, components) `scores` in sigmas of the local noise."""
     if min(scores.shape[:2]) < 3 or not scores.size:
         return 0.0
-    detail = (scores - compute_box_sum(scores, (0, 1)) / 9)[1:-1, 1:-1].reshape(-1, scores.shape[2])
-    spectra = detail[np.argsort(-np.einsum("pk,pk->p", detail, detail))[:256]].T
+    sums = scores[2:] + scores[1:-1] + scores[:-2]
+    sums = sums[:, 2:] + sums[:, 1:-1] + sums[:, :-2]
+    detail = (scores[1:-1, 1:-1] - sums * (1 / 9)).reshape(-1, scores.shape[2])
+    energy = np.einsum("pk,pk->p", detail, detail)
+    spectra = detail[np.argpartition(-energy, min(256, len(energy) - 1))[:256]].T
     units = spectra / (np.linalg.norm(spectra, axis=0) + 1e-30)
     direction = units[:, ((units.T @ units).clip(0) ** 6).sum(axis=0).argmax()]
     for _ in range(2):

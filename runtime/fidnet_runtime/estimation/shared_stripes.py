@@ -6,6 +6,7 @@ rows. A road or a field's edge is an isolated step, and rows of crops have a per
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,9 +26,10 @@ from fidnet_runtime.estimation.images import (
     apply_spectral_matrix,
     blur_images,
     compute_box_sum,
+    sample_evenly,
 )
 
-MIN_IMAGE_SIDE, RUN_ROW_COUNT = 24, 8
+MIN_IMAGE_SIDE, RUN_ROW_COUNT, MIN_RUN_COUNT = 24, 8, 12
 MIN_VARIANCE_RATIO = (
     2.5  # the same at any width, since adjacent or repeated rows are not independent
 )
@@ -75,14 +77,16 @@ def estimate_shared_stripes(
         return None
     offsets = np.zeros((len(images), column_count))
     # Runs of eight rows, so that steps down the columns stay steps between neighbours.
-    stride = max(1, row_count // max(96, WINDOW_SIDE**2 // column_count))
-    rows = np.flatnonzero(np.arange(row_count) // RUN_ROW_COUNT % stride == 0)
+    run_count = max(MIN_RUN_COUNT, WINDOW_SIDE**2 // (RUN_ROW_COUNT * column_count))
+    runs = np.arange(row_count) // RUN_ROW_COUNT
+    rows = np.flatnonzero(np.isin(runs, sample_evenly(runs[-1] + 1, run_count)))
     has_prior = is_above_noise(prior_power, len(images))
-    images = images[: OFFSET_COMPONENT_COUNT if has_prior else GAIN_COMPONENT_COUNT][:, rows]
+    images = images[: OFFSET_COMPONENT_COUNT if has_prior else GAIN_COMPONENT_COUNT].take(rows, 1)
     is_pair = (valid_pixel_mask[:, 1:] & valid_pixel_mask[:, :-1])[rows]
     if has_prior:
         weights = is_pair / _estimate_step_variance(images)
-        steps, errors = _estimate_steps(np.diff(images)[:, None], 1, weights[:, None])
+        weighted = weights * (steps := np.diff(images))
+        steps, errors = _estimate_steps([weighted, weights, weighted * steps], 1)
         # A step far beyond the stripes and the estimates' errors is the edge of a field or a lane.
         variance = 2 * prior_power.mean() + compute_robust_sigma(errors) ** 2
         steps *= np.square(steps) < MEMBER_THRESHOLD_SIGMA**2 * variance
@@ -130,30 +134,34 @@ def _estimate_step_variance(images: Array) -> Array:
     return np.asarray(compute_box_sum(padded[:, 1:] + padded[:, :-1], (1,)) / 12 + 1)
 
 
-def _estimate_steps(steps: Array, shape: Array | int, weights: Array) -> tuple[Array, Array]:
-    """Return how much of `shape` each step between columns holds, and a sample of that error.
+def _estimate_steps(terms: Sequence[Array], component_count: int) -> tuple[Array, Array]:
+    """Return how much of a spectrum each step between columns holds, and a sample of that error.
 
-    The arrays are (estimates, components, rows, steps). Edges in the scene are weighed down.
+    Edges in the scene are weighed down.
+
+    Args:
+        terms: (estimates, rows, steps) weighted sums over `component_count` components, of the step
+            times the spectrum, of the spectrum's square, and of the step's square.
     """
-    half, weighted = steps.shape[2] // 2, weights * shape
-    terms = [term.sum(axis=1) for term in (weighted * steps, weighted * shape, weights * steps**2)]
+    half = terms[0].shape[1] // 2
     # The upper and the lower half are weighed apart, or they would agree by construction.
-    numerator, weight_sum, energy = (np.stack([term[:, :half], term[:, -half:]]) for term in terms)
-    inlier_weight: Array | float = 1.0
-    for _ in range(2):
-        sums = [
-            (inlier_weight * term).sum(axis=2, keepdims=True) for term in (numerator, weight_sum)
-        ]
-        step = sums[0] / (sums[1] + 1e-20)
-        misfit = abs(energy - 2 * step * numerator + step * step * weight_sum) / steps.shape[1]
-        inlier_weight = (1 / (1 + compute_box_sum(misfit, (2,)) / 3)) ** 2
-    terms = [np.concatenate(inlier_weight * term, axis=1) for term in (numerator, weight_sum)]
+    kept = np.empty((2, len(terms[0]), 2 * half, terms[0].shape[2]), "f4")
+    for index, side in np.ndindex(len(terms[0]), 2):
+        extent = np.s_[-half:] if side else np.s_[:half]
+        numerator, weight_sum, energy = (term[index, extent] for term in terms)
+        weighted = numerator, weight_sum
+        for _ in range(2):
+            step = weighted[0].sum(axis=0) / (weighted[1].sum(axis=0) + 1e-20)
+            misfit = abs(energy - (2 * numerator - step * weight_sum) * step)
+            divisor = np.square(1 + compute_box_sum(misfit, (0,)) / (3 * component_count))
+            weighted = numerator / divisor, weight_sum / divisor
+        kept[:, index, side * half : (side + 1) * half] = weighted
     # Rows that repeat can make two halves agree, so alternate runs of rows are compared too.
     rows, errors = np.arange(2 * half), []
     for is_first in (rows < half, rows // RUN_ROW_COUNT % 2 == 0):
         split = np.stack([is_first, ~is_first]).astype("f4")
         (first, second), (first_weight, second_weight) = (
-            (split @ term).astype(float).swapaxes(0, 1) for term in terms
+            (split @ term).astype(float).swapaxes(0, 1) for term in kept
         )
         total_weight = first_weight + second_weight + 1e-30
         # The difference of the two estimates, scaled to the error of the whole's.
@@ -166,7 +174,14 @@ def _estimate_steps(steps: Array, shape: Array | int, weights: Array) -> tuple[A
 
 def _estimate_white_errors(steps: Array, shape: Array, weights: Array) -> tuple[Array, float]:
     """Return errors of `shape` that are independent between columns, and what they explain."""
-    pixel_steps, (steps, errors) = steps, _estimate_steps(steps[None], shape[None], weights[None])
+    pixel_steps, weighted = steps, weights * shape
+    pairs = (
+        (weighted, steps),
+        (weighted, np.broadcast_to(shape, steps.shape)),
+        (weights * steps, steps),
+    )
+    terms = [np.einsum("krc,krc->rc", *pair)[None] for pair in pairs]
+    steps, errors = _estimate_steps(terms, len(steps))
     column_count = steps.shape[1] + 1
     # Medians over the columns ignore roads, and medians over the frequencies ignore crops.
     total, null = (

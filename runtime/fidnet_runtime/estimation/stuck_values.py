@@ -21,15 +21,20 @@ MIN_LINE_LENGTH = 8
 MIN_FLICKER_RATIO = 20.0  # photon noise would need a line 400 times as bright as its neighbours
 
 
-def find_stuck_values(spectra: Array, pixel_noise_sigma: Array) -> StuckValues:
+def find_stuck_values(
+    spectra: Array, pixel_noise_sigma: Array, is_searched: Array | bool = True
+) -> StuckValues:
     """Find up to two values in each band of (bands, pixels) that far more samples take than nearby.
 
     Clipped noise and saturation form a histogram peak too, and are left out, since they follow the
     adjacent bands. So are the codes of a coarse converter, which give more than two peaks.
+
+    Args:
+        is_searched: False for the bands that are known to have none.
     """
     center, radius = np.zeros((2, PEAK_COUNT, len(spectra)))
     ordered, get_brightness = np.sort(spectra, axis=1), cache(lambda: _compute_brightness(spectra))
-    for band in np.flatnonzero(_screen_bands(ordered, pixel_noise_sigma)):
+    for band in np.flatnonzero(_screen_bands(ordered, pixel_noise_sigma) & is_searched):
         noise = float(pixel_noise_sigma[band])
         peaks, others = _split_peaks(ordered[band], noise)
         for slot, members in enumerate(peaks):
@@ -133,13 +138,10 @@ def find_flat_lines(samples: Array, pixel_noise_sigma: Array) -> Array:
     A dead line has no noise, where the lines six pixels to either side have. Flatness that is
     common in its band is sparse counts, and flatness in a third of the bands is saturation or fill.
     """
-    with np.errstate(over="ignore", invalid="ignore"):
-        spans = np.fmax.reduce(samples) - np.fmin.reduce(samples)
-    is_flat = (spans < pixel_noise_sigma / 2) & (
-        np.isfinite(samples).sum(axis=0) >= MIN_LINE_LENGTH
-    )
-    if not is_flat.any():
+    spans = np.fmax.reduce(samples) - np.fmin.reduce(samples)
+    if not (is_flat := spans < pixel_noise_sigma / 2).any():
         return np.asarray(is_flat)
+    is_flat &= np.isfinite(samples).sum(axis=0) >= MIN_LINE_LENGTH
     is_flat &= is_flat.mean(axis=1, keepdims=True) < 1 / 3
     is_flat &= spans < 0.1 * np.fmin(np.roll(spans, 6, axis=0), np.roll(spans, -6, axis=0))
     # Adjacent bands that are flat at their maximum are saturated.
@@ -166,7 +168,7 @@ def find_noisy_lines(samples: Array, pixel_noise_sigma: Array) -> Array:
         [abs(np.diff(run, axis=0)).mean(axis=0) for run in np.array_split(samples, 3)]
     )
     padded = np.pad(thirds.mean(axis=0), [(1, 1), (0, 0)], "reflect")
-    expected = np.fmax(np.fmax(padded[2:], padded[:-2]), pixel_noise_sigma) + 1e-30
+    expected = np.fmax(np.fmax(padded[2:], padded[:-2]), pixel_noise_sigma) + 1e-44
     ratios = np.nan_to_num(thirds.min(axis=0) / expected)
     padded = np.pad(ratios, [(0, 0), (1, 1)], "reflect")
     adjacent = np.maximum(padded[:, 2:], padded[:, :-2])

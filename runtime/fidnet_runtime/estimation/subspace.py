@@ -117,8 +117,11 @@ def compute_tails(skewness: Array, basis: Array) -> Array:
 
 def _sum_blocks(cells: Array) -> Array:
     """Sum (cell rows, cell columns, channels) over blocks of 4 x 4 cells."""
-    for axis in (0, 1):
-        cells = np.add.reduceat(cells, np.arange(0, cells.shape[axis], CELL_SIDE), axis)
+    for _ in range(2):
+        sums = cells[::CELL_SIDE].copy()
+        for offset in range(1, CELL_SIDE):
+            sums[: len(cells[offset::CELL_SIDE])] += cells[offset::CELL_SIDE]
+        cells = sums.swapaxes(0, 1)
     return cells
 
 
@@ -134,11 +137,15 @@ def _find_block_directions(blocks: Array, basis: Array, correlation_area: int) -
     residual_band_count, block_count = len(basis) - basis.shape[1], blocks.shape[1]
     if block_count < MIN_CELL_COUNT or residual_band_count < 2:
         return basis[:, :0]
-    values, vectors = find_principal_axes(blocks - basis @ (basis.T @ blocks))
+    residual = blocks - basis @ (basis.T @ blocks)
+    residual -= residual.mean(axis=1, keepdims=True)
+    shorter = (residual if len(residual) <= block_count else residual.T).astype("f4")
+    values = np.linalg.eigvalsh((shorter @ shorter.T).astype(float) / block_count)[::-1]
     # Resampled noise averages out more slowly. The Marchenko-Pastur median gives its level.
     level: float = correlation_area
     if residual_band_count < block_count:
         level = np.median(values[:residual_band_count]) / (
             1 - residual_band_count / block_count / 3
         )
-    return vectors[:, values > max(1, level) * compute_noise_edge(residual_band_count, block_count)]
+    count = np.sum(values > max(1, level) * compute_noise_edge(residual_band_count, block_count))
+    return find_principal_axes(residual)[1][:, :count] if count else basis[:, :0]

@@ -1,20 +1,25 @@
 """Restores faint features that span several pixels: small windows, and whole lines."""
 
 import math
-from typing import Any
+from functools import reduce
+from typing import Any, cast
 
 import numpy as np
 
 from fidnet_runtime.backends.graph_engine import GraphEngine
-from fidnet_runtime.core.arrays import Array, index_along_axis
+from fidnet_runtime.core.arrays import Array, index_along_axis, split_into_blocks
+from fidnet_runtime.core.buffers import allocate_array
 from fidnet_runtime.core.statistics import measure_noise_limit
 from fidnet_runtime.core.thresholds import (
     CONFIRMED_THRESHOLD_SIGMA,
+    MIN_RESTORED_SIGMA,
     SAMPLE_THRESHOLD_SIGMA,
     WINDOW_THRESHOLD_SIGMA,
 )
+from fidnet_runtime.inference.parameters import DecoderParameters
 
 WINDOW_SIDES = (2, 4)  # pixels
+CODES_PER_SIGMA = 256  # the sum of 16 clipped residuals then fits 16 bits
 
 
 def shift_array(module: Any, values: Array, axis: int, distance: int) -> Array:
@@ -31,7 +36,13 @@ def shift_array(module: Any, values: Array, axis: int, distance: int) -> Array:
 
 
 def _sum_adjacent_bands(module: Any, values: Array) -> Array:
-    sums: Array = values + shift_array(module, values, 1, 1) + shift_array(module, values, 1, -1)
+    if module is not np:  # a trace cannot add in place
+        return cast(
+            Array, values + shift_array(module, values, 1, 1) + shift_array(module, values, 1, -1)
+        )
+    sums = values * 1
+    sums[:, 1:] += values[:, :-1]
+    sums[:, :-1] += values[:, 1:]
     return sums
 
 
@@ -41,6 +52,60 @@ def _sum_windows(module: Any, values: Array, side: int, direction: int) -> Array
         for step in (1, 2)[: side // 2]:
             values = values + shift_array(module, values, axis, direction * step)
     return values
+
+
+class WindowScreen:
+    """Finds the largest residuals of three-band windows, in a buffer of the shape of `like`.
+
+    The sums are stored as 16-bit integers, which halves the time of adding them up.
+    """
+
+    def __init__(self, engine: GraphEngine, decoder: DecoderParameters, like: Array) -> None:
+        self._engine, self._module = engine, engine.array_module
+        unit = math.sqrt(3) * decoder.sample_scale * decoder.window_scale
+        self._scale, self._weight = (
+            engine.to_device(vector[:, None].repeat(1 if engine.is_traced else like.shape[2], 1))
+            for vector in (decoder.window_scale, CODES_PER_SIGMA * decoder.sliding_scale / unit)
+        )
+        if not engine.is_traced:
+            self._sums = allocate_array(like, dtype="i2")
+            self.has_window = allocate_array(like, like.shape[::2], bool)
+
+    def add_scores(self, rows: slice, scores: Array) -> None:
+        """Take these rows' residuals in sigmas, and mark where `restore` could restore a window."""
+        if self._engine.is_traced:
+            sums = _sum_adjacent_bands(self._module, scores) * self._scale
+            self._sums = sums.clip(-MIN_RESTORED_SIGMA, MIN_RESTORED_SIGMA) * self._weight
+            return
+        for block in split_into_blocks(scores):
+            sums = _sum_adjacent_bands(self._module, scores[block])
+            sums *= self._scale
+            self.has_window[rows][block] = abs(sums).max(axis=1) > MIN_RESTORED_SIGMA
+            sums.clip(-MIN_RESTORED_SIGMA, MIN_RESTORED_SIGMA, out=sums)
+            sums *= self._weight
+            self._sums[rows][block] = sums
+
+    def find_peaks(self) -> Array:
+        """Return the (rows, sides, columns) largest mean in sigmas, at a window's first pixel."""
+        module, sums = self._module, self._sums
+
+        def measure_bands(bands: slice) -> list[Array]:
+            windows, peaks = sums[:, bands], []
+            for step in (1, 2):  # each doubles the side
+                windows = windows[step:] + windows[:-step]
+                windows = windows[..., step:] + windows[..., :-step]
+                peaks.append(module.amax(abs(windows), 1))
+            return peaks
+
+        blocks = split_into_blocks(sums.swapaxes(0, 1), 2)
+        all_peaks = zip(*self._engine.map_blocks(measure_bands, blocks), strict=True)
+        zeros, maps = self._engine.to_device(np.zeros(sums.shape[::2])), []
+        for side, peaks in zip(WINDOW_SIDES, all_peaks, strict=True):
+            peak = self._engine.to_device(reduce(module.maximum, peaks)) / (side * CODES_PER_SIGMA)
+            peak = module.concatenate([peak, zeros[: side - 1, side - 1 :]], 0)
+            maps.append(module.concatenate([peak, zeros[:, : side - 1]], 1))
+        stacked: Array = module.stack(maps, 1)
+        return stacked
 
 
 def select_windows(engine: GraphEngine, window_peak: Array) -> Array:
@@ -96,4 +161,4 @@ def estimate_line_signal(score_sums: Array, pixel_counts: Array, skewness: Array
     shared = np.minimum(abs(scores[1:]), abs(scores[:-1])) * (scores[1:] * scores[:-1] > 0)
     is_pair = 3 * shared > limit[1:, None]
     is_signal = np.pad(is_pair, [(1, 0), (0, 0)]) | np.pad(is_pair, [(0, 1), (0, 0)])
-    return np.asarray(_sum_adjacent_bands(np, is_signal.T) * (score_sums / pixel_counts).T)
+    return np.asarray((_sum_adjacent_bands(np, is_signal.T) > 0) * (score_sums / pixel_counts).T)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fidnet_runtime.core.arrays import Array
+from fidnet_runtime.core.statistics import compute_median
 from fidnet_runtime.core.thresholds import (
     MIN_WHITE_FRACTION,
     SAMPLE_THRESHOLD_SIGMA,
@@ -110,7 +111,9 @@ class LineDefects:
         """Return where a correction is significant, or large beside the noise's `sigma`."""
         # Nearly all normalized samples have a magnitude below 1.
         sizes = (abs(self.bias - self.offset) + abs(self.gain - 1)) / sigma
-        is_dense = np.median(sizes, axis=0) > MAX_UNFLAGGED_TYPICAL_SIGMA
+        if not sizes.any():
+            return self.is_striped.copy()
+        is_dense = compute_median(sizes, 0) > MAX_UNFLAGGED_TYPICAL_SIGMA
         return np.asarray(self.is_striped | is_dense | (sizes > MAX_UNFLAGGED_CORRECTION_SIGMA))
 
     @property
@@ -161,7 +164,7 @@ class StuckValues:
 
 @dataclass(frozen=True)
 class OutlierParameters:
-    """The mixture model of `fidnet.pipeline.repair`.
+    """The mixture model of `outlier_weights`.
 
     Attributes:
         analysis, synthesis, bias: a spectrum's fit is `synthesis @ analysis @ spectrum + bias`.

@@ -8,25 +8,26 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fidnet_runtime.backends.graph_engine import GraphEngine, Tensors
+from fidnet_runtime.backends.graph_engine import Consumer, GraphEngine, Tensors
 from fidnet_runtime.core.arrays import Array
 from fidnet_runtime.core.devices import to_host
 from fidnet_runtime.core.quality import QualityFlag
 from fidnet_runtime.core.thresholds import SAMPLE_THRESHOLD_SIGMA
 from fidnet_runtime.inference.features import (
     WINDOW_SIDES,
+    WindowScreen,
     estimate_line_signal,
     estimate_window_signal,
     select_windows,
 )
 from fidnet_runtime.inference.parameters import MAX_UNFLAGGED_CORRECTION_SIGMA, PipelineParameters
 from fidnet_runtime.inference.patches import Mosaic
-from fidnet_runtime.inference.rows import EncodedRows, select_bands
+from fidnet_runtime.inference.rows import EncodedRows, merge_bands, select_bands
 from fidnet_runtime.inference.stages import mix_bands, pad_columns, pad_rows
 
 MAX_GATHERED_FRACTION = 0.25  # of the pixels; beyond it, running on all rows is faster
 UNLIMITED = 1e30
-_PIXEL_INPUTS = ("values", "estimate", "filled", "weight", "line_flags", "level")
+_PIXEL_INPUTS = ("values", "estimate", "filled", "weight", "level")
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,9 @@ class Reconstructor:
             or is_mixed
             or is_flagged.mean() > MAX_GATHERED_FRACTION
         ):
-            outputs = engine.run("restore", **inputs)
+            outputs = engine.run(
+                "restore", line_codes=self._build_line_codes(sources[active]), **inputs
+            )
         else:
             outputs = self._restore_pixels(inputs, is_flagged)
         output, slots = outputs["output"], sources
@@ -88,15 +91,19 @@ class Reconstructor:
             scale, center = (
                 engine.to_device(inputs[name][:, None]) for name in ("scale", "center")
             )
-            bounded = engine.run("restore", estimate=filled * scale + center, **inputs)
+            inputs |= {
+                "estimate": filled * scale + center,
+                "line_codes": self._build_line_codes(sources),
+            }
+            bounded = engine.run("restore", **inputs)
             output = bounded["output"]
             for name in ("flags", "replaced_count"):
                 outputs[name] = select_bands(engine, bounded[name], active)
         is_changed = parameters.find_noisy_bands() & ~parameters.is_rejected
         if not is_changed.all():
-            both = engine.array_module.concatenate([source.values, output], 1)
-            index = np.where(is_changed, len(sources) + slots, np.arange(len(sources)))
-            output = engine.take(both, index, 1)
+            output = merge_bands(
+                engine, select_bands(engine, output, slots), source.values, ~is_changed
+            )
         counts = outputs["replaced_count"], outputs["restored_count"]
         annotations = outputs.get("flags"), outputs.get("restored")
         return Reconstruction(self._rows, self._components, output, *counts, *annotations)
@@ -117,7 +124,6 @@ class Reconstructor:
             "values": select_bands(engine, source.values, bands),
             "filled": filled,
             "weight": select_bands(engine, self._rows.repaired.weight, sources),
-            "line_flags": self._build_line_flags(sources),
             "level": self._level,
             # The estimate has kept the floor of each residual.
             "sample_scale": (decoder.sample_scale / (1 - decoder.floor).clip(1e-3))[sources],
@@ -143,24 +149,27 @@ class Reconstructor:
             | {"values": filled, "center": 0 * ones, "scale": ones, "minimum": -UNLIMITED * ones}
         )
 
-    def _build_line_flags(self, sources: Array) -> Array:
-        """Return FILLED on dead lines, and DESTRIPED where a correction is significant or large."""
+    def _build_line_codes(self, sources: Array, mosaic: Mosaic | None = None) -> Array:
+        """Return 2 on dead lines, and 1 where a correction is significant or large.
+
+        The buffer is that of all pixels, or of those in `mosaic`.
+        """
         engine, parameters, flags = self._engine, self._parameters, []
         for defects in parameters.get_lines(self._source.shape[0]):
             is_striped = defects.find_corrected_lines(parameters.noise.sigma)
             if parameters.pattern:
                 is_striped[:, list(parameters.pattern.angles)] = True
             flags.append(np.where(defects.is_dead, np.float32(2), is_striped)[:, sources])
-        columns, rows = engine.to_device(pad_columns(flags[0])), pad_rows(flags[1])
-        if rows.any():
-            columns = engine.array_module.maximum(columns, engine.to_device(rows))
-        # The codes 1 and 2 order the two flags by their priority.
-        codes = (columns * (2 - columns)) * int(QualityFlag.DESTRIPED)
-        codes = codes + (columns * (columns - 1)) * (int(QualityFlag.FILLED) / 2)
+        columns, rows = map(engine.to_device, (pad_columns(flags[0]), pad_rows(flags[1])))
         if engine.is_traced:  # a broadcast constant would be stored whole
-            flagged: Array = codes * self._source.pixel_mask
-            return flagged
-        return np.broadcast_to(codes, (len(self._level), *codes.shape[-2:]))
+            rows = rows[:, :1] * self._source.pixel_mask
+        if mosaic:
+            shape = (len(rows), *columns.shape)
+            columns, rows = (
+                mosaic.gather(np.broadcast_to(part, shape)) for part in (columns, rows)
+            )
+        codes: Array = engine.array_module.maximum(columns, rows)
+        return codes
 
     def _estimate_bands(self, inputs: Tensors) -> tuple[Array, Array | None]:
         """Return the estimate, and unless the run is traced, the mask of the pixels to restore."""
@@ -168,15 +177,15 @@ class Reconstructor:
         loadings = decoder.stack_loadings(self._components["denoised"].shape[1])
         tensors = vars(decoder) | self._components | {"loadings": loadings}
         tensors |= engine.run("detect_signal", cell_sums=self._rows.cell_sums, **tensors)
-        window_unit = np.sqrt(3) * decoder.sample_scale * decoder.window_scale
+        screen = WindowScreen(engine, decoder, inputs["filled"])
         outputs = engine.run(
             "reconstruct",
+            Consumer("scores", screen.add_scores),
             **inputs | tensors,
             pixel_mask=source.pixel_mask,
             removed_scale=1 - decoder.floor,
-            sliding_weight=decoder.sliding_scale / window_unit,
         )
-        estimate, anchors = outputs["estimate"], select_windows(engine, outputs["window_peak"])
+        estimate, anchors = outputs["estimate"], select_windows(engine, screen.find_peaks())
         buffers = {"estimate": estimate} | {
             name: inputs[name] for name in ("filled", "weight", "level")
         }
@@ -184,8 +193,8 @@ class Reconstructor:
             return self._add_window_signal(buffers, inputs, anchors), None
         is_flagged = to_host(outputs["is_suspect"])[:, 0] > 0
         line_masks = self._add_line_signal(outputs, inputs["scale"], source.has_data & ~is_flagged)
-        is_flagged |= line_masks[0] | line_masks[1][:, None]
-        is_flagged |= to_host(self._rows.repaired.is_suspect)[:, 0] > 0
+        is_flagged |= to_host(screen.has_window) | line_masks[0] | line_masks[1][:, None]
+        is_flagged |= to_host(self._rows.repaired.is_repaired)[:, 0]
         tops, sides, lefts = np.nonzero(to_host(anchors))
         if len(tops):
             mosaic = Mosaic(engine, tops, lefts, (max(WINDOW_SIDES),) * 2, is_flagged.shape)
@@ -243,6 +252,7 @@ class Reconstructor:
         if len(rows):
             mosaic = Mosaic(self._engine, rows, columns, (1, 1), is_flagged.shape)
             patches = {name: mosaic.gather(inputs[name]) for name in _PIXEL_INPUTS}
+            patches["line_codes"] = self._build_line_codes(np.arange(output.shape[1]), mosaic)
             outputs = self._engine.run("restore", **inputs | patches)
             mosaic.scatter(outputs["output"], output)
             flags = mosaic.list_centers(outputs["flags"]) % int(QualityFlag.DESTRIPED)

@@ -11,9 +11,10 @@ import numpy as np
 from fidnet_runtime.backends.graph_engine import GraphEngine, Tensors
 from fidnet_runtime.core.arrays import Array
 from fidnet_runtime.core.devices import to_host
+from fidnet_runtime.inference.observation import mask_stuck_values
 from fidnet_runtime.inference.parameters import EncoderParameters, PipelineParameters
 from fidnet_runtime.inference.reconstruction import Reconstruction, Reconstructor
-from fidnet_runtime.inference.repair import mask_stuck_values, repair_rows
+from fidnet_runtime.inference.repair import Repair
 from fidnet_runtime.inference.rows import EncodedRows, InputRows
 from fidnet_runtime.inference.spatial import SpatialDenoiser
 from fidnet_runtime.inference.stages import encode_rows
@@ -38,7 +39,7 @@ class PipelineSequence:
             mask_stuck_values(self.engine, rows, parameters.stuck),
             parameters.get_lines(rows.shape[0]),
         )
-        repaired = repair_rows(self.engine, rows, values, lines, parameters.outliers)
+        repaired = Repair(self.engine, rows, values, lines, parameters.outliers).run()
         encoded = encode_rows(
             self.engine, rows, repaired, parameters, self.tiling.info.training_bands
         )

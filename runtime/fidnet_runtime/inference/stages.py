@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fidnet_runtime.backends.graph_engine import GraphEngine, Tensors
-from fidnet_runtime.core.arrays import Array
+from fidnet_runtime.core.arrays import Array, split_into_blocks
+from fidnet_runtime.core.buffers import allocate_array
 from fidnet_runtime.core.devices import to_host
 from fidnet_runtime.inference.parameters import EncoderParameters, Lines, StripePattern
 from fidnet_runtime.inference.rows import EncodedRows, InputRows, RepairedRows
@@ -31,47 +32,60 @@ def pad_rows(values: Array) -> Array:
     return pad_components(values, round_to_cells(len(values)))[..., None]
 
 
-def project_rows(
-    engine: GraphEngine,
-    values: Array,
-    pixel_mask: Array,
+def scale_rows(
+    engine: GraphEngine, buffer: Array, gain: Array | None, offset: Array, is_in_place: bool = False
+) -> Array:
+    """Return `buffer * gain + offset`, for the host's values of each column or of each row."""
+    factor, term = None if gain is None else engine.to_device(gain), engine.to_device(offset)
+    if engine.is_traced:
+        scaled: Array = (buffer if factor is None else buffer * factor) + term
+        return scaled
+    result = buffer if is_in_place else allocate_array(buffer)
+    if factor is not None and factor.ndim == 2:  # NumPy is slower on a broadcast innermost axis
+        factor = engine.to_device(np.broadcast_to(factor, buffer.shape[1:]))
+
+    def scale_block(rows: slice) -> None:
+        block = buffer[rows]
+        if factor is not None:
+            block = np.multiply(block, factor[rows] if factor.ndim == 3 else factor, result[rows])
+        np.add(block, term[rows] if term.ndim == 3 else term, result[rows])
+
+    with np.errstate(over="ignore", invalid="ignore"):
+        engine.map_blocks(scale_block, split_into_blocks(buffer))
+    return result
+
+
+def describe_projection(
     analysis: Array,
     synthesis: Array,
     intercept: Array,
-    *,
     constant: Array | float = 0.0,
     min_count: int = MIN_CHANNEL_COUNT,
-    expected_energy: Array | None = None,
-    **band_arrays: Array,
 ) -> Tensors:
-    """Run the graph `project` for the fit `synthesis @ (analysis @ x + constant) + intercept`.
+    """Return the graphs' inputs for the fit `synthesis @ (analysis @ x + constant) + intercept`.
 
-    Args:
-        min_count: zeros pad the components to so many, the last of which is the constant 1.
-        band_arrays: the graph's other inputs. They are broadcast, and default to no effect.
+    Zeros pad the components to `min_count`, the last of which is the constant 1.
     """
-    count, (_, band_count, column_count) = max(len(analysis) + 1, min_count), values.shape
-    arrays = {"gain": 1, "offset": 0, "residual_scale": 1, "energy_weight": 1} | band_arrays
-    for name, array in arrays.items():
-        is_image = name in ("gain", "offset")
-        arrays[name] = np.broadcast_to(array, (band_count, column_count)[: 1 + is_image])
-    return engine.run(
-        "project",
-        values=values,
-        pixel_mask=pixel_mask,
-        expected_energy=pixel_mask if expected_energy is None else expected_energy,
-        analysis=pad_components(analysis, count),
-        synthesis=np.vstack([pad_components(synthesis.T, count - 1), intercept]).T,
-        constant=np.r_[pad_components(constant + np.zeros(len(analysis)), count - 1), 1],
-        **arrays,  # type: ignore[arg-type]
-    )
+    count = max(len(analysis) + 1, min_count)
+    return {
+        "analysis": pad_components(analysis, count),
+        "synthesis": np.vstack([pad_components(synthesis.T, count - 1), intercept]).T,
+        "constant": np.r_[pad_components(constant + np.zeros(len(analysis)), count - 1), 1],
+    }
 
 
 def mix_bands(engine: GraphEngine, spectra: Array, pixel_mask: Array, matrix: Array) -> Array:
     """Multiply each spectrum by the (mixed bands, bands) `matrix`."""
     zeros = np.zeros(matrix.shape[::-1])
-    projected = project_rows(engine, spectra, pixel_mask, matrix, zeros, zeros[:, 0])["projected"]
-    return engine.to_device(projected[..., : len(matrix)].swapaxes(1, 2))
+    encoded = engine.run(
+        "encode",
+        **describe_projection(matrix, zeros, zeros[:, 0]),
+        filled=spectra,
+        pixel_mask=pixel_mask,
+        expected_energy=pixel_mask,
+        energy_weight=zeros[:, 0],
+    )["encoded"]
+    return engine.to_device(encoded[..., : len(matrix)].swapaxes(1, 2)) * pixel_mask
 
 
 def destripe_rows(
@@ -80,22 +94,24 @@ def destripe_rows(
     repaired: RepairedRows,
     lines: Lines,
     pattern: StripePattern | None = None,
+    is_in_place: bool = False,
 ) -> RepairedRows:
-    """Apply the lines' gains and biases, and subtract `pattern`. The input stays as it is."""
-    filled = repaired.filled
+    """Apply the lines' gains and biases, and subtract `pattern`."""
+    filled, is_changed = repaired.filled, False
     for defects, pad in zip(lines, (pad_columns, pad_rows), strict=True):
         if defects.has_affine_correction:
-            filled = filled * engine.to_device(pad(defects.gain))
-            filled += engine.to_device(pad(defects.bias))
+            gain = pad(defects.gain) if (defects.gain != 1).any() else None
+            filled = scale_rows(engine, filled, gain, pad(defects.bias), is_in_place or is_changed)
+            is_changed = True
     if pattern:
-        filled = filled.copy() if filled is repaired.filled else filled
+        filled = filled if is_in_place or is_changed else filled.copy()
         visible = filled[: rows.shape[0], :, : rows.shape[1]]
         images = engine.to_device(pattern.images.transpose(2, 0, 1)[:, :, None])
-        for image, spectrum in zip(
-            images, engine.to_device(pattern.spectra[..., None]), strict=True
-        ):
-            visible -= image * spectrum
-    if filled is repaired.filled:
+        spectra = engine.to_device(pattern.spectra[..., None])
+        for block in split_into_blocks(visible):
+            for image, spectrum in zip(images, spectra, strict=True):
+                visible[block] -= image[block] * spectrum
+    if not (is_changed or pattern):
         return repaired
     return replace(repaired, filled=rows.clear_empty_pixels(filled))
 
@@ -146,36 +162,30 @@ def encode_rows(
 ) -> EncodedRows:
     """Destripe and decorrelate `repaired`, and project it on the components.
 
+    Its buffer is overwritten.
+
     Args:
         leading_count: the number of components that the network takes.
         cell_sums: those of `repaired`, if they are known.
     """
     noise, subspace, unchanged = parameters.noise, parameters.subspace, repaired
-    lines, correction = parameters.get_lines(rows.shape[0]), {}
-    if parameters.pattern or lines[1].has_affine_correction or noise.whitening is not None:
-        repaired = destripe_rows(engine, rows, repaired, lines, parameters.pattern)
-    elif lines[0].has_affine_correction:  # the projection applies these at no cost
-        correction = {"gain": pad_columns(lines[0].gain), "offset": pad_columns(lines[0].bias)}
+    lines = parameters.get_lines(rows.shape[0])
+    repaired = destripe_rows(engine, rows, repaired, lines, parameters.pattern, is_in_place=True)
     if noise.whitening is not None:
         mixed = mix_bands(engine, repaired.filled, rows.pixel_mask, noise.whitening.T)
         repaired = replace(repaired, filled=mixed)
     sigma, mean = noise.mixed_sigma, noise.mix_spectra(subspace.mean)
     analysis = (subspace.basis / subspace.sigma).T / sigma
-    outputs = project_rows(
-        engine,
-        repaired.filled,
-        rows.pixel_mask,
-        analysis,
-        subspace.basis * subspace.sigma * sigma[:, None],
-        mean,
-        constant=-analysis @ mean,
-        min_count=count_spatial_components(subspace, leading_count) + 1,
+    synthesis = subspace.basis * subspace.sigma * sigma[:, None]
+    min_count = count_spatial_components(subspace, leading_count) + 1
+    encoded = engine.run(
+        "encode",
+        **describe_projection(analysis, synthesis, mean, -analysis @ mean, min_count),
+        filled=repaired.filled,
+        pixel_mask=rows.pixel_mask,
         expected_energy=repaired.residual_weight * float(compute_residual_fraction(subspace).sum()),
-        residual_scale=1 / sigma,
-        **correction,
-    )
-    if correction:
-        repaired = replace(repaired, filled=rows.clear_empty_pixels(outputs["corrected"]))
+        energy_weight=1 / sigma**2,
+    )["encoded"]
     if cell_sums is None or repaired is not unchanged:
         cell_sums = sum_samples(engine, repaired.filled, rows.shape).cells
-    return EncodedRows(rows, repaired, cell_sums, outputs["projected"])
+    return EncodedRows(rows, repaired, cell_sums, encoded)

@@ -45,14 +45,15 @@ class GraphSignature:
 
     inputs: Mapping[str, Axes]
     outputs: Mapping[str, Axes]
-    split_axis: str | None
+    split_axis: str
     halo: tuple[int, int] = (0, 0)
     is_split_on_cpu: bool = True
 
-    @property
+    @cached_property
     def block_unit(self) -> int:
         """What the start of a block is a multiple of."""
-        return CELL_SIDE if self.split_axis == "rows" else 1
+        tensors = {**self.inputs, **self.outputs}.values()
+        return CELL_SIDE if any(axes[0] == "cell_rows" for axes in tensors) else 1
 
     @cached_property
     def block_divisors(self) -> dict[str, int]:
@@ -94,9 +95,7 @@ def get_dtype(tensor_name: str) -> str:
     return "int32" if tensor_name.endswith("index") else "float32"
 
 
-def _define_graph(
-    split_axis: str | None, inputs: str, outputs: str, **options: Any
-) -> GraphSignature:
+def _define_graph(split_axis: str, inputs: str, outputs: str, **options: Any) -> GraphSignature:
     """Parse declarations of the form "name, name: axis axis; name: axis"."""
 
     def parse_tensors(text: str) -> dict[str, Axes]:
@@ -118,7 +117,6 @@ _TILE_FILTERS = """
     row_window: 3 coarse_height height; column_window: 3 coarse_width width;
     row_interpolation: height coarse_height; column_interpolation: width coarse_width"""
 _COMPONENTS = "rows components columns"
-_PIXEL_TESTS = "sample_scale, window_scale, energy_weight: bands; energy_threshold: 1"
 
 GRAPHS = {
     "calibrate": _define_graph(
@@ -127,24 +125,17 @@ GRAPHS = {
         neighbor_index: 2 detector_pixels""",
         f"values: {_CUBE}",
     ),
-    "project": _define_graph(
+    "predict": _define_graph(
         "rows",
-        f"""values: {_CUBE}; pixel_mask, expected_energy: {_MAP}; gain, offset: bands columns;
-        analysis: components bands; synthesis: bands components;
-        constant: components; residual_scale, energy_weight: bands""",
-        f"corrected: {_CUBE}; projected: rows columns channels; peak: {_MAP}",
+        f"""filled: {_CUBE}; pixel_mask: {_MAP}; analysis: components bands;
+        synthesis: bands components; constant: components; residual_scale, energy_weight: bands""",
+        f"residual: {_CUBE}; energy, magnitude: {_MAP}",
     ),
-    "repair": _define_graph(
+    "encode": _define_graph(
         "rows",
-        f"""observed, previous_filled, previous_weight: {_CUBE}; pixel_mask, is_suspect: {_MAP};
-        is_initial, max_run_count: 1; analysis: rank bands; synthesis: bands rank;
-        partner_index: bands;
-        adjacent_index, adjacent_weight: 2 bands; adjacent_offset, bias, inflation, residual_scale,
-        threshold, studentized_threshold, support, skewness, inlier_fraction, row_support,
-        partner_minimum, variance_slope, variance_intercept: bands""",
-        f"""filled, weight: {_CUBE}; row_weight_sums: rows bands;
-        residual_weight, change, remains_suspect: {_MAP}""",
-        halo=(2, 2),
+        f"""filled: {_CUBE}; pixel_mask, expected_energy: {_MAP}; analysis: components bands;
+        synthesis: bands components; constant: components; energy_weight: bands""",
+        "encoded: rows columns channels",
     ),
     "sum_samples": _define_graph(
         "rows",
@@ -190,17 +181,16 @@ GRAPHS = {
     "reconstruct": _define_graph(
         "rows",
         f"""filled: {_CUBE}; denoised: {_COMPONENTS}; level, pixel_mask: {_MAP};
-        cell_signal: {_CELLS} bands; loadings: components bands; {_PIXEL_TESTS};
-        sliding_weight, removed_scale, scale, center, minimum, maximum: bands""",
-        f"""estimate: {_CUBE}; is_suspect: {_MAP}; window_peak: rows 2 columns;
+        cell_signal: {_CELLS} bands; loadings: components bands; energy_threshold: 1;
+        sample_scale, energy_weight, removed_scale, scale, center, minimum, maximum: bands""",
+        f"""estimate, scores: {_CUBE}; is_suspect: {_MAP};
         column_scores: cell_rows bands columns; row_scores: rows bands""",
-        halo=(0, CELL_SIDE),
     ),
     "restore": _define_graph(
         "rows",
-        f"""values, estimate, filled, weight, line_flags: {_CUBE}; level: {_MAP}; {_PIXEL_TESTS};
-        center, scale, noise_limit, offset_limit, minimum, maximum, ceiling,
-        saturation_limit: bands""",
+        f"""values, estimate, filled, weight, line_codes: {_CUBE}; level: {_MAP};
+        energy_threshold: 1; sample_scale, window_scale, energy_weight, center, scale, noise_limit,
+        offset_limit, minimum, maximum, ceiling, saturation_limit: bands""",
         f"output, flags, restored: {_CUBE}; replaced_count, restored_count: rows bands",
     ),
     "estimate_errors": _define_graph(

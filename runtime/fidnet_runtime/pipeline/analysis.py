@@ -1,5 +1,6 @@
 """All steps before the network: repair, noise, components and the stripes among them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,6 +24,7 @@ from fidnet_runtime.inference.parameters import (
     EncoderParameters,
     NormalizationParameters,
     OutlierParameters,
+    StuckValues,
 )
 from fidnet_runtime.inference.rows import EncodedRows, RepairedRows
 from fidnet_runtime.inference.stages import destripe_rows, encode_rows, sum_samples
@@ -44,6 +46,7 @@ class WarmStart:
 
     normalization: NormalizationParameters
     outliers: OutlierParameters
+    stuck: StuckValues
     noise: NoiseEstimate
 
 
@@ -54,7 +57,6 @@ class Analysis:
     parameters: EncoderParameters
     rows: EncodedRows
     subspace: SubspaceEstimate
-    warm_start: WarmStart
 
 
 def analyze_section(
@@ -63,12 +65,14 @@ def analyze_section(
     leading_count: int,
     start: WarmStart | None = None,
     destripe: bool = True,
+    publish: Callable[[WarmStart], None] = lambda _: None,
 ) -> Analysis | None:
     """Fit all that precedes the network, from `start` if that describes the section.
 
     Args:
         leading_count: the number of components that the network takes.
         destripe: False finds the gains of lines and shared stripes, but leaves them in.
+        publish: gets what other sections can start from, as soon as that is known.
 
     Returns:
         None if the section is too small or too flat to tell noise from scene.
@@ -83,7 +87,7 @@ def analyze_section(
         return None
     fitter = None
     if start and np.array_equal(section.varying_bands, start.normalization.active):
-        fitter = RepairFitter(engine, section, start.normalization)
+        fitter = RepairFitter(engine, section, start.normalization, (start.outliers, start.stuck))
     if not (start and fitter and fitter.matches_noise(start.outliers)):
         if not len((normalization := fit_normalization(section.spectra)).active):
             return None
@@ -102,6 +106,7 @@ def analyze_section(
         else sum_samples(engine, repaired.filled, section.shape)
     )
     noise, subspace = _estimate_model(section, repaired, fit, to_host(sums.cells), start)
+    publish(WarmStart(normalization, fit.outliers, fitter.stuck, noise))
     # Most of the noise of a mostly saturated band is cut off.
     is_saturated = (section.spectra >= normalization.ceiling[:, None]).mean(axis=1) > 0.5
     is_measurable = noise.parameters.is_measurable & ~is_saturated[normalization.active]
@@ -120,7 +125,7 @@ def analyze_section(
         parameters = with_stripes
         if destripe:
             encoded = encode_rows(engine, rows, fit.repaired, parameters, leading_count)
-    return Analysis(parameters, encoded, subspace, WarmStart(normalization, fit.outliers, noise))
+    return Analysis(parameters, encoded, subspace)
 
 
 def _estimate_model(

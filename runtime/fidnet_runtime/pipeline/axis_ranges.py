@@ -4,7 +4,6 @@ import numpy as np
 
 from fidnet_runtime.core.arrays import Array
 from fidnet_runtime.estimation.band_stripes import MAX_SEGMENT_COUNT
-from fidnet_runtime.estimation.factors import MAX_RANK
 from fidnet_runtime.estimation.texture import MAX_LAG_PIXELS
 from fidnet_runtime.inference.spatial import MAX_SPATIAL_COMPONENT_COUNT
 from fidnet_runtime.inference.tile_layout import round_to_cells
@@ -45,7 +44,6 @@ def derive_axis_ranges(tiling: Tiling, section_shape: Shape = (1, 1, 1)) -> Axis
         "rows": (1, 96, row_count),
         "columns": (1, 256, column_count),
         "bands": (1, 200, band_count),
-        "rank": (1, 16, min(band_count, MAX_RANK)),
         "row_segments": (1, 8, MAX_SEGMENT_COUNT),
         "column_segments": (1, 8, MAX_SEGMENT_COUNT),
         "components": (3, 25, band_count + 2),  # with the constant and a component of zeros

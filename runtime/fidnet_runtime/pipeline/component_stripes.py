@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fidnet_runtime.core.arrays import Array
+from fidnet_runtime.core.arrays import Array, copy_by_rows
 from fidnet_runtime.core.devices import to_host
 from fidnet_runtime.estimation.band_stripes import BandStripes
 from fidnet_runtime.estimation.oblique_stripes import find_oblique_stripes
@@ -33,7 +33,9 @@ def find_component_stripes(
     noise, subspace, mask = parameters.noise, parameters.subspace, section.valid_pixel_mask
     basis, scale = subspace.basis, parameters.normalization.relative_scale
     images = encoded[: mask.shape[0], : mask.shape[1], : basis.shape[1]].transpose(2, 0, 1)
-    images = to_host(images.copy(order="C")) * subspace.sigma.astype("f4")[:, None, None]
+    copy_by_rows(images, images := np.empty(images.shape, "f4", like=encoded))
+    images = to_host(images)
+    images *= subspace.sigma.astype("f4")[:, None, None]
     mean_signal = noise.whiten_spectra(subspace.mean + parameters.normalization.zero_level)
     light, uniform = mean_signal @ basis, noise.whiten_spectra(scale.min() / scale) @ basis
     lines, pattern, has_shared = list(parameters.get_lines(len(mask))), None, False

@@ -112,14 +112,14 @@ class ComponentPipeline:
                 latest = published
 
             def run_task(samples: Array) -> tuple[Layers, Findings]:
-                analysis = None
                 try:
                     engine = get_engine()
                     section, initial = Section.load(samples, engine), source.result()
                     with engine.occupy_thread():
-                        analysis = self.analyze(engine, section, initial)
+                        analysis = self.analyze(engine, section, initial, published.set_result)
                 finally:
-                    published.set_result(analysis.warm_start if analysis else None)
+                    if not published.done():
+                        published.set_result(None)
                 return finish(samples, section, analysis)
 
             return run_task
@@ -127,10 +127,14 @@ class ComponentPipeline:
         return create_task
 
     def analyze(
-        self, engine: GraphEngine, section: Section, initial: WarmStart | None = None
+        self,
+        engine: GraphEngine,
+        section: Section,
+        initial: WarmStart | None = None,
+        publish: Callable[[WarmStart], None] = lambda _: None,
     ) -> Analysis | None:
         return analyze_section(
-            engine, section, self.tiling.info.training_bands, initial, self.destripe
+            engine, section, self.tiling.info.training_bands, initial, self.destripe, publish
         )
 
     def pass_through(self, section: Section, rows: slice = slice(None)) -> SectionResult:

@@ -4,7 +4,7 @@ import numpy as np
 
 from fidnet_runtime.backends.graph_engine import Tensors
 from fidnet_runtime.core.arrays import Array
-from fidnet_runtime.core.devices import to_host
+from fidnet_runtime.core.devices import match_device, to_host
 from fidnet_runtime.estimation.decoder import ComponentSums, ResidualSample, fit_decoder
 from fidnet_runtime.estimation.images import sample_pixels
 from fidnet_runtime.estimation.outliers import correct_for_predictions
@@ -53,7 +53,9 @@ def fit_section_decoder(
     min_floor = 0.0
     if keep_noise is None and len(selected := select_target_components(subspace)):
         row_count, column_count = section.shape
-        scores = to_host(analysis.rows.encoded[:row_count, :column_count, selected])
+        scores = to_host(
+            analysis.rows.encoded.take(match_device(selected, analysis.rows.encoded), 2)
+        )[:row_count, :column_count]
         scores *= (subspace.sigma / subspace.tails)[selected].astype("f4")
         scores /= to_host(components["level"][:row_count, :, :column_count]).swapaxes(1, 2)
         min_floor = estimate_target_floor(scores, section.pixel_count, len(subspace.basis))

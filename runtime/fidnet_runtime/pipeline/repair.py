@@ -1,6 +1,6 @@
 """Fits a section's outlier model and line offsets by expectation-maximization.
 
-The E-step is the repair graph, and the M-step runs on the section's sample.
+The E-step is the repair stage, and the M-step runs on the section's sample.
 """
 
 from dataclasses import dataclass, replace
@@ -10,7 +10,11 @@ import numpy as np
 from fidnet_runtime.backends.graph_engine import GraphEngine
 from fidnet_runtime.core.arrays import Array
 from fidnet_runtime.core.devices import to_host
-from fidnet_runtime.core.thresholds import MAX_NORMALIZED_MAGNITUDE
+from fidnet_runtime.core.thresholds import (
+    CONFIRMED_THRESHOLD_SIGMA,
+    MAX_NORMALIZED_MAGNITUDE,
+    SAMPLE_THRESHOLD_SIGMA,
+)
 from fidnet_runtime.estimation.band_stripes import (
     BandStripes,
     build_segment_pooling,
@@ -30,19 +34,22 @@ from fidnet_runtime.estimation.outliers import (
 )
 from fidnet_runtime.estimation.stuck_values import (
     MIN_LINE_LENGTH,
+    MIN_PEAK_FRACTION,
     find_flat_lines,
     find_noisy_lines,
     find_stuck_values,
 )
 from fidnet_runtime.estimation.texture import MAX_INDEPENDENT_CORRELATION
+from fidnet_runtime.inference.observation import mask_stuck_values
 from fidnet_runtime.inference.parameters import (
     LineDefects,
     Lines,
     NormalizationParameters,
     OutlierParameters,
+    StuckValues,
 )
-from fidnet_runtime.inference.repair import mask_stuck_values, repair_rows
-from fidnet_runtime.inference.rows import RepairedRows
+from fidnet_runtime.inference.repair import Repair
+from fidnet_runtime.inference.rows import RepairedRows, select_bands
 from fidnet_runtime.inference.stages import SampleSums, destripe_rows, sum_samples
 from fidnet_runtime.pipeline.scene_outliers import fit_scene_outliers
 from fidnet_runtime.pipeline.section import Section, gather_pixels
@@ -103,7 +110,11 @@ class RepairFitter:
     """
 
     def __init__(
-        self, engine: GraphEngine, section: Section, normalization: NormalizationParameters
+        self,
+        engine: GraphEngine,
+        section: Section,
+        normalization: NormalizationParameters,
+        start: tuple[OutlierParameters, StuckValues] | None = None,
     ) -> None:
         self._engine, self._section, self.normalization = engine, section, normalization
         self.rows, active = section.to_input_rows(engine, normalization), normalization.active
@@ -114,7 +125,11 @@ class RepairFitter:
         )
         self._spectra = self._normalize_samples(samples[active])
         self._pixel_noise_sigma = section.measure_step_sigma(active) / normalization.scale[active]
-        self.stuck = find_stuck_values(self._spectra, self._pixel_noise_sigma)
+        self.stuck = find_stuck_values(
+            self._spectra,
+            self._pixel_noise_sigma,
+            self._find_suspect_bands(*start) if start else True,
+        )
         self.values = mask_stuck_values(engine, self.rows, self.stuck)
         if self.stuck.radius.any():
             self._spectra = np.where(self.stuck.find_members(self._spectra), np.nan, self._spectra)
@@ -122,6 +137,7 @@ class RepairFitter:
         clipped_fraction = sum((self._spectra == bound).mean(axis=1) for bound in bounds)
         self._is_unclipped = clipped_fraction < MAX_CLIPPED_FRACTION
         self._valid_count = section.valid_count[active]
+        self._last_repair: Repair | None = None
 
     def fit(self, initial: OutlierParameters | None) -> RepairFit:
         """Fit the section, from the `initial` model of another one if both have few defects."""
@@ -136,9 +152,11 @@ class RepairFitter:
         outliers, has_changed = fit_scene_outliers(
             self._section, self.rows, fit.repaired, fit.lines, self.stuck, fit.outliers
         )
+        last_repair, self._last_repair = self._last_repair, None
         if not has_changed:
             return replace(fit, outliers=outliers)
-        repaired = self._repair(fit.lines, replace(outliers, iteration_count=1), fit.repaired)
+        assert last_repair
+        repaired = last_repair.release_outliers(outliers)
         return replace(fit, repaired=repaired, outliers=outliers, sums=None)
 
     def matches_noise(self, outliers: OutlierParameters) -> bool:
@@ -146,25 +164,44 @@ class RepairFitter:
         ratios = measure_noise_ratio(outliers, np.nan_to_num(spectra), np.isfinite(spectra))
         return has_expected_noise(ratios)
 
+    def _find_suspect_bands(self, outliers: OutlierParameters, stuck: StuckValues) -> Array:
+        """Return the bands that may have stuck values, given the fit of another section.
+
+        New ones are outliers, or they add to the band's residual energy.
+        """
+        spectra = np.nan_to_num(self._spectra)
+        scale = (outliers.inflation * outliers.residual_scale).astype("f4")[:, None]
+        squares = np.square(compute_misfit(outliers, spectra) * scale)
+        rates = (squares > SAMPLE_THRESHOLD_SIGMA**2).mean(axis=1)
+        energy = squares.clip(0, SAMPLE_THRESHOLD_SIGMA**2).mean(axis=1)
+        limit = np.median(energy) * (1 + CONFIRMED_THRESHOLD_SIGMA * np.sqrt(2 / spectra.shape[1]))
+        return np.asarray(
+            (rates > MIN_PEAK_FRACTION / 3) | (energy > limit) | stuck.radius.any(axis=0)
+        )
+
     def _repair(
-        self, lines: Lines, outliers: OutlierParameters, previous: RepairedRows | None = None
+        self, lines: Lines, outliers: OutlierParameters, is_first: bool = False
     ) -> RepairedRows:
-        return repair_rows(self._engine, self.rows, self.values, lines, outliers, previous)
+        """Run the E-steps, from the last ones' result unless `is_first`."""
+        self._last_repair = None if is_first else self._last_repair
+        self._last_repair = Repair(
+            self._engine, self.rows, self.values, lines, outliers, self._last_repair
+        )
+        return self._last_repair.run()
 
     def _run_first_step(self, outliers: OutlierParameters) -> RepairFit:
         """Find the flat and flickering lines, and run the first E-step."""
-        shape, all_defects = self._section.shape, []
+        shape, all_defects, active = self._section.shape, [], self.normalization.active
+        sigma = (self._pixel_noise_sigma * self.rows.normalization.scale[active]).astype("f4")
         for axis in (0, 1):
             positions = sample_evenly(shape[axis], LINE_SAMPLE_COUNT)
-            samples = to_host(
-                self.rows.values.swapaxes(0, 2 * axis)[positions, :, : shape[1 - axis]]
-            )
-            samples = self._normalize_samples(samples[:, self.normalization.active]).swapaxes(1, 2)
-            is_dead = find_flat_lines(samples, self._pixel_noise_sigma)
-            is_dead |= find_noisy_lines(samples, self._pixel_noise_sigma)
+            samples = self.rows.values.swapaxes(0, 2 * axis)[positions, :, : shape[1 - axis]]
+            samples = to_host(select_bands(self._engine, samples, active)).swapaxes(1, 2)
+            with np.errstate(over="ignore", invalid="ignore"):
+                is_dead = find_flat_lines(samples, sigma) | find_noisy_lines(samples, sigma)
             all_defects.append(replace(LineDefects.create_empty(*is_dead.shape), is_dead=is_dead))
         lines = all_defects[0], all_defects[1]
-        return RepairFit(self._repair(lines, outliers), lines, outliers)
+        return RepairFit(self._repair(lines, outliers, is_first=True), lines, outliers)
 
     def _normalize_samples(self, samples: Array) -> Array:
         """Return (..., bands, n) `samples` as the graph normalizes them."""
@@ -189,7 +226,7 @@ class RepairFitter:
             is_coupled = ~sample.prior & (leverages > MAX_SINGLE_STEP_LEVERAGE)
             count = 1 + bool(is_coupled.any(axis=0).mean() > 0.05)
             stepped = replace(outliers, iteration_count=count)
-            repaired = self._repair(fit.lines, stepped, fit.repaired)
+            repaired = self._repair(fit.lines, stepped)
             change = gather_pixels(repaired.filled, self._section.sample_index) - sample.filled
             squares = np.square(change * outliers.residual_scale[:, None].astype("f4"))
             fit = replace(fit, repaired=repaired, outliers=outliers, sums=None)
@@ -214,8 +251,13 @@ class RepairFitter:
             if (is_large | (defects.is_dead != previous.is_dead)).any():
                 return None
             shifts.append(replace(defects.drop_affine_correction(), bias=shift))
-        repaired = destripe_rows(self._engine, self.rows, fit.repaired, (shifts[0], shifts[1]))
-        return fit if repaired is fit.repaired else replace(fit, repaired=repaired, sums=None)
+        lines = shifts[0], shifts[1]
+        repaired = destripe_rows(self._engine, self.rows, fit.repaired, lines, is_in_place=True)
+        if repaired is fit.repaired:
+            return fit
+        assert self._last_repair
+        self._last_repair.set_lines(fit.lines)
+        return replace(fit, repaired=repaired, sums=None)
 
     def _estimate_lines(self, fit: RepairFit) -> RepairFit:
         """Estimate the offsets of both axes anew, and add the lines that are mostly outliers."""

@@ -110,7 +110,7 @@ def _list_rare_outliers(
     )
     if not is_examined.any():
         return None
-    rows, columns = np.nonzero(to_host(repaired.is_suspect)[:, 0])
+    rows, columns = np.nonzero(to_host(repaired.is_repaired)[:, 0])
     is_outlier = to_host(repaired.weight[rows, :, columns] < 0.5)
     is_outlier &= ~(lines[0].is_dead[columns] | lines[1].is_dead[rows])
     has_outlier = (is_outlier & is_examined).any(axis=1)

@@ -30,12 +30,12 @@ MIN_STEP_COUNT = 64
 
 def gather_pixels(buffer: Array, pixel_index: Array, channels: Array | None = None) -> Array:
     """Return the (channels, pixels) of a (rows, channels, columns) buffer, on the host."""
-    _, channel_count, column_count = buffer.shape
-    rows, columns = np.divmod(pixel_index, column_count)
-    starts = to_device(rows * channel_count * column_count + columns, like=buffer, dtype=np.intp)
-    channels = np.arange(channel_count) if channels is None else channels
-    steps = to_device(channels[:, None] * column_count, like=buffer, dtype=np.intp)
-    return to_host(buffer.take(steps + starts))
+    rows, columns = (
+        to_device(positions, like=buffer, dtype=np.intp)
+        for positions in np.divmod(pixel_index, buffer.shape[2])
+    )
+    spectra = to_host(buffer[rows, :, columns]).T
+    return np.ascontiguousarray(spectra if channels is None else spectra[channels])
 
 
 def gather_images(buffer: Array, shape: tuple[int, int], channels: Array | slice) -> Array:
@@ -178,8 +178,16 @@ class Section:
             for is_maximum in (False, True)
         )
         pixel_mask = engine.to_device(self.has_data[:, None])
+        is_complete = bool(self.valid_count.min() == self.pixel_count)
         return InputRows(
-            values, self.shape, normalization, pixel_mask, minimum, maximum, self.has_data
+            values,
+            self.shape,
+            normalization,
+            pixel_mask,
+            minimum,
+            maximum,
+            self.has_data,
+            is_complete,
         )
 
     def write_result(

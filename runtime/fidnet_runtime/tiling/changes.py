@@ -1,5 +1,6 @@
 """Detects abrupt changes of a cube's noise or scene, which need separate statistics."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from fidnet_runtime.core.arrays import Array
 from fidnet_runtime.core.devices import is_on_gpu, to_host
 from fidnet_runtime.core.nodata import to_float_with_nan
+from fidnet_runtime.tiling.rows import concatenate_rows
 
 _MIN_ROW_COUNT, _MIN_PIXEL_COUNT = 16, 8000  # on each side
-_BAND_GROUP_COUNT, _SAMPLE_COLUMN_COUNT = 12, 96
+_BAND_GROUP_COUNT, _SAMPLE_RUN_COUNT, _SAMPLE_COLUMN_RANGE = 12, 576, (48, 96)  # in each row
 _NEAR_DISTANCE, _FAR_DISTANCE = 4, 16
 _MIN_NOISE_STEP = 0.3  # a mean of log ratios
 _SINGLE_GROUP_FACTOR = 5.0  # times that, if only one group of bands changes
@@ -19,20 +21,24 @@ _NULL_THRESHOLD = 3.0  # times the median step: a smaller one is no change
 _SPLICE_THRESHOLD = 1.7
 
 
-def select_sample_bands(bands: int) -> Array:
-    """Return runs of three adjacent bands from all over the spectrum."""
-    starts = np.arange(0, bands - 2, max(3, bands // _BAND_GROUP_COUNT))
-    return (starts[:, None] + np.arange(3)).ravel()
+def _sample_block(block: Array) -> Array:
+    """Return some columns of runs of three adjacent bands from all over the spectrum."""
+    band_count, row_count, column_count = block.shape
+    step = max(3, band_count // _BAND_GROUP_COUNT)
+    sample_count = np.clip(_SAMPLE_RUN_COUNT // (band_count // step), *_SAMPLE_COLUMN_RANGE)
+    block = block[: band_count // step * step, :, :: max(1, round(column_count / sample_count))]
+    # A copy in the order of memory reads each cache line once.
+    runs = block.reshape(-1, step, *block.shape[1:])[:, :3].copy(order="K")
+    return runs.reshape(-1, row_count, block.shape[2])
 
 
-def find_first_change(cube: Array) -> int | None:
-    """Return the first row of the second part, from the sampled bands."""
-    bands, rows, columns = cube.shape
+def find_first_change(blocks: Sequence[Array]) -> int | None:
+    """Return the first row of the second part of consecutive (bands, rows, columns) `blocks`."""
+    (bands, _, columns), rows = blocks[0].shape, sum(block.shape[1] for block in blocks)
     margin = max(_MIN_ROW_COUNT, -(-_MIN_PIXEL_COUNT // columns))
     if bands < 3 or rows < 2 * margin or columns < _MIN_ROW_COUNT:
         return None
-    step = max(1, columns // _SAMPLE_COLUMN_COUNT)
-    sampled = cube[..., ::step]
+    sampled = concatenate_rows(list(map(_sample_block, blocks)))
     sampled = to_float_with_nan(to_host(sampled) if is_on_gpu(sampled) else sampled)
     low, middle, high = (sampled[offset::3] for offset in range(3))
     with np.errstate(all="ignore"):  # no-data samples give NaN, which is no change

@@ -39,7 +39,8 @@ def map_ordered(
                 pool = pool or exit_stack.enter_context(
                     ThreadPoolExecutor(concurrency, initializer=enable_buffer_pool)
                 )
-                while len(running) >= concurrency:
+                # One task waits, so that no thread idles while the caller takes a result.
+                while len(running) > concurrency:
                     yield running.popleft().result()
                 running.append(pool.submit(run, task))
             while running and running[0].done():

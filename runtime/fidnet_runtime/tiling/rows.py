@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from fidnet_runtime.core.arrays import Array
-from fidnet_runtime.core.devices import to_device
 
 
 class RowQueue:
@@ -25,29 +24,17 @@ class RowQueue:
             self.add(block)
         return self.rows >= rows
 
-    def peek(self, count: int, bands: Array | slice = slice(None)) -> Array:
-        """Return the first rows, with any masks, laid out in memory like the blocks.
+    def peek_blocks(self, count: int) -> list[Array]:
+        """Return views of the first `count` rows."""
+        return [
+            block[:, : count - rows.start]
+            for rows, block in iterate_row_slices(self.blocks)
+            if rows.start < count
+        ]
 
-        It may be a view.
-        """
-        parts, remaining_count = [], count
-        if not isinstance(bands, slice):
-            bands = to_device(bands, like=self.blocks[0], dtype=np.intp)
-        for block in self.blocks:
-            if remaining_count > 0:
-                parts.append(block[bands, :remaining_count])
-                remaining_count -= block.shape[1]
-        if len(parts) == 1:
-            return parts[0]
-        if not isinstance(parts[0], np.ndarray):
-            return np.concatenate(parts, axis=1)
-        shape = (len(parts[0]), min(count, self.rows), parts[0].shape[2])
-        rows = np.empty_like(parts[0], shape=shape, subok=False)
-        for extent, part in iterate_row_slices(parts):
-            rows[:, extent] = part
-        if any(map(np.ma.is_masked, parts)):
-            return np.ma.MaskedArray(rows, np.hstack(list(map(np.ma.getmaskarray, parts))))
-        return rows
+    def peek(self, count: int) -> Array:
+        """Return the first `count` rows. It may be a view."""
+        return concatenate_rows(self.peek_blocks(count))
 
     def copy(self) -> "RowQueue":
         """Return a queue of the same blocks, without the source."""
@@ -73,6 +60,21 @@ class RowQueue:
         rows = self.blocks[0] if is_first_block else self.peek(count)
         self.drop(rows.shape[1])
         return rows
+
+
+def concatenate_rows(blocks: list[Array]) -> Array:
+    """Return the rows of `blocks`, with any masks, laid out in memory like the first one."""
+    if len(blocks) == 1:
+        return blocks[0]
+    if not isinstance(blocks[0], np.ndarray):
+        return np.concatenate(blocks, axis=1)
+    shape = (len(blocks[0]), sum(block.shape[1] for block in blocks), blocks[0].shape[2])
+    rows = np.empty_like(blocks[0], shape=shape, subok=False)
+    for extent, block in iterate_row_slices(blocks):
+        rows[:, extent] = block
+    if any(map(np.ma.is_masked, blocks)):
+        return np.ma.MaskedArray(rows, np.hstack(list(map(np.ma.getmaskarray, blocks))))
+    return rows
 
 
 def regroup_blocks(blocks: Iterable[Array], multiple: int) -> Iterator[Array]:

@@ -9,14 +9,13 @@ import numpy as np
 from fidnet_runtime.core.arrays import Array
 from fidnet_runtime.core.devices import synchronize_device, to_device
 from fidnet_runtime.core.resources import Resources
-from fidnet_runtime.tiling.changes import select_sample_bands
 from fidnet_runtime.tiling.pool import map_ordered
 from fidnet_runtime.tiling.rows import RowQueue
 from fidnet_runtime.tiling.windows import Extent, Window, WindowConfig, compute_max_length
 
 Diagnostics = TypeVar("Diagnostics")
 
-_WORKING_BYTES_PER_SAMPLE = 30
+_WORKING_BYTES_PER_SAMPLE = 26
 _NOMINAL_SAMPLE_COUNT = 13_500_000  # a larger section works in parts of this size
 
 
@@ -96,9 +95,9 @@ def _iterate_sections(
     """Yield the sections in reading order, and the pool's heartbeat after each block."""
     pending, top = RowQueue(), 0
 
-    def cut(nominal: int, bands: int) -> list[WindowTask]:
+    def cut(nominal: int) -> list[WindowTask]:
         nonlocal top
-        lookahead = pending.peek(compute_max_length(nominal), select_sample_bands(bands))
+        lookahead = pending.peek_blocks(compute_max_length(nominal))
         rows = rules.find_next_extent(top, nominal, pending.rows, lookahead)
         strip, top = pending.peek(rows.size), rows.next_start
         synchronize_device(strip)
@@ -110,12 +109,12 @@ def _iterate_sections(
 
     for block in blocks:
         pending.add(block)
-        bands, nominal = len(block), rules.choose_height(len(block), block.shape[2])
+        nominal = rules.choose_height(len(block), block.shape[2])
         while pending.rows > compute_max_length(nominal):
-            yield from cut(nominal, bands)
+            yield from cut(nominal)
         yield None
     while pending.rows:
-        yield from cut(nominal, bands)
+        yield from cut(nominal)
 
 
 class _Joiner(Generic[Diagnostics]):

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from fidnet_runtime.core.arrays import Array
-from fidnet_runtime.core.devices import to_device
-from fidnet_runtime.tiling.changes import find_first_change, select_sample_bands
+from fidnet_runtime.tiling.changes import find_first_change
 
 _SECTION_SAMPLE_COUNT = 9_000_000  # the target size of a section
 _BUFFERED_SAMPLE_COUNT = 18_000_000
@@ -85,12 +84,11 @@ class WindowConfig:
         )
 
     def find_next_extent(
-        self, start: int, nominal: int, remaining_count: int, lookahead: Array
+        self, start: int, nominal: int, remaining_count: int, lookahead: list[Array]
     ) -> Extent:
         """Return the run that begins at `start`, of the `remaining_count` rows that wait there.
 
-        `lookahead` holds the first `compute_max_length(nominal)` of them, in the bands that
-        `select_sample_bands` names.
+        `lookahead` holds the first `compute_max_length(nominal)` of them, in blocks.
         """
         if self.ends_at_changes and (change := find_first_change(lookahead)):
             return Extent(start, change)
@@ -101,11 +99,10 @@ class WindowConfig:
     def split_columns(self, strip: Array) -> list[Extent]:
         """Return the sections of a (bands, rows, columns) strip, from left to right."""
         bands, rows, columns = strip.shape
-        sampled = strip[to_device(select_sample_bands(bands), like=strip, dtype=int)].swapaxes(1, 2)
         nominal = self.choose_width(bands, rows)
         extents, start = [], 0
         while start < columns:
-            lookahead = sampled[:, start : start + compute_max_length(nominal)]
+            lookahead = [strip[..., start : start + compute_max_length(nominal)].swapaxes(1, 2)]
             extents.append(self.find_next_extent(start, nominal, columns - start, lookahead))
             start = extents[-1].next_start
         return extents

@@ -1,6 +1,6 @@
 """The pipeline's graphs on TensorRT. Their profiles follow from their signatures."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from fidnet_runtime.backends.graph_engine import GraphCall, GraphEngine, choose_gpu_block_size
 from fidnet_runtime.backends.tensorrt.executor import Engine, Executor
@@ -74,8 +74,6 @@ class TensorRTGraphs(GraphEngine):
         maximum = signature.bind_axes({tensor: profile[tensor][2] for tensor in profile})
         return maximum[str(signature.split_axis)] - sum(signature.halo)
 
-    def _execute(self, name: str, calls: Sequence[GraphCall]) -> None:
-        # With a halo, the second block is larger than the first.
-        inputs = max((call.inputs for call in calls), key=lambda x: sum(map(len, x.values())))
-        engine, _ = self._select_engine(name, {key: array.shape for key, array in inputs.items()})
-        self._executor.run(engine, calls)
+    def _execute(self, name: str, call: GraphCall) -> None:
+        shapes = {key: array.shape for key, array in call.inputs.items()}
+        self._executor.run(self._select_engine(name, shapes)[0], [call])
