@@ -48,7 +48,7 @@ def test_later_checkpoints_and_models_still_suit_the_spectral_stage(version):
         assert compute_psnr(Denoiser(model)(add_white_noise(clean, 0.1)), clean) > 35.3
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_camera_file_still_calibrates_and_denoises(version):
     camera, clean = SimulatedCamera(16, 12, 1500), generate_landscape(64, 16, 12)
     result = Denoiser(camera=STORED / f"camera_v{version}.npz")(camera.take(clean))

@@ -5,7 +5,7 @@ import pytest
 
 from fidnet_runtime import read_cube
 from fidnet_runtime.estimation.removed import RemovedRows, check_removed, measure_clustering
-from harm import MIN_GAIN_DB, SCENES, score_scene
+from harm import MIN_GAIN_DB, SCENES, compute_band_rms, score_scene
 from tests.support import add_white_noise, generate_landscape, get_shared_file
 
 # The worst band's excess that these still reach; docs/model-card.md lists them.
@@ -116,3 +116,16 @@ def test_a_short_line_in_one_band_is_kept_and_a_spike_is_removed(default, featur
 @pytest.mark.parametrize("seed", [29, 8401])
 def test_unrelated_smooth_bands_are_not_detected_as_resampled_noise(default, seed):
     assert score_scene("polarimetry", seed, default).excess <= 1
+
+
+@pytest.mark.parametrize(
+    ("name", "row_count"),
+    [("velocity_field", 44), ("diffraction_map", 44), ("single_channel_tracks", 44)],
+    ids=["gradual line", "many components", "tracks across resampled noise"],
+)
+def test_a_short_section_shows_no_defect_by_chance(default, name, row_count):
+    noisy, truth = (cube[:row_count] for cube in SCENES[name](np.random.default_rng(1)))
+    result = default.run(noisy.astype("f4"))
+    before, after = (compute_band_rms(cube - truth) for cube in (noisy, result.cube))
+    assert (after < 1.2 * before).all()
+    assert not result.findings.oblique

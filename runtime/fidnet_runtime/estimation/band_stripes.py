@@ -212,6 +212,8 @@ def _find_partial_stripes(residual: Array) -> Array:
     is_partial = ranges > np.maximum(SAMPLE_THRESHOLD_SIGMA, ranges.max(axis=0) / 2)
     bands, lines = np.nonzero(is_partial)
     padded, profiles = np.pad(scores, [(2, 2), (0, 0), (1, 1)]), scores[bands, :, lines]
+    # A stripe begins at once, which shows in at most two steps between segments.
+    is_partial[bands, lines] = abs(np.diff(profiles)).max(axis=1) > 0.4 * np.ptp(profiles, axis=1)
     for band_step, line_step in ((1, 1), (3, 1), (2, 0), (2, 2)):
         shared = (padded[bands + band_step, :, lines + line_step] * profiles).sum(axis=1)
         is_partial[bands, lines] &= shared < 0.4 * np.square(profiles).sum(axis=1)

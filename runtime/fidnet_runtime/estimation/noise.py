@@ -113,8 +113,8 @@ def estimate_noise(
     detail_gain = _measure_detail_gain(texture.sample_bands(residual), mask, lags)
     if (shared := _estimate_shared_covariance(window, mask, model, lags, detail_gain)) is not None:
         return _create_correlated(shared, model, lags, min(even_fraction, window_fraction / area))
-    unaliased = texture.estimate_unaliased_fraction(window, residual, mask, model, lags)
-    return create_independent(unaliased, lags, even_fraction)
+    fraction = texture.estimate_resampled_fraction(window, residual, mask, model, lags)
+    return create_independent(fraction, lags, even_fraction)
 
 
 def _measure_unevenness(residual: Array, mask: Array) -> float:

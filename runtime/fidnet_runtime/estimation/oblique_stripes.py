@@ -24,6 +24,7 @@ from fidnet_runtime.estimation.images import (
     compute_box_sum,
     find_most_valid_window,
 )
+from fidnet_runtime.estimation.noise import DETAIL_CORRELATION_AREA
 from fidnet_runtime.estimation.parallel_lines import (
     MAX_AXIAL_DRIFT_PIXELS,
     ParallelLines,
@@ -230,8 +231,12 @@ def _find_steady_mixes(
 ) -> Array:
     """Return the mixes of the detail that are many stripes, each constant along its length."""
     null_fraction = min(0.9, np.count_nonzero(lines.counts) / lines.counts.sum())
+    # The largest fraction that a mix of so many images has by chance (Wachter, 1980).
+    image_fraction = min(1, DETAIL_CORRELATION_AREA * len(detail) / lines.counts.sum())
+    root_sum = math.asin(null_fraction**0.5) + math.asin(image_fraction**0.5)
+    null_edge = math.sin(min(root_sum, math.pi / 2)) ** 2
     fractions, vectors = decompose_symmetric(lines.compute_products(lines.compute_profiles(detail)))
-    mixes = vectors.T[fractions - null_fraction > MIN_STRIPE_FRACTION * (1 - null_fraction)]
+    mixes = vectors.T[fractions - null_edge > MIN_STRIPE_FRACTION * (1 - null_edge)]
     if not len(mixes):
         return mixes
     stripes = apply_spectral_matrix(mixes, detail)

@@ -47,11 +47,13 @@ def find_stuck_values(
 
 
 def _measure_peak_radius(members: Array, others: Array, noise: float) -> float:
-    """Return the distance from a peak beyond which its tail is less dense than other samples."""
-    sigma, distances = max(1.2 * members.std(), 1e-4 * noise), abs(others - members.mean())
+    """Return the distance from a peak beyond which its tail is less dense than other samples.
+
+    The tail is exponential, since a flat field multiplies a stuck value by each column's gain.
+    """
+    scale, distances = max(members.std(), 1e-4 * noise), abs(others - members.mean())
     density = (np.count_nonzero(distances < noise / 2) + 1) / noise
-    odds = len(members) / (math.sqrt(2 * math.pi) * sigma * density)
-    return float(sigma * math.sqrt(2 * math.log(1 + odds)))
+    return float(scale * math.log(1 + len(members) / (2 * scale * density)))
 
 
 def _split_peaks(ordered: Array, noise: float) -> tuple[list[Array], Array]:
@@ -79,7 +81,7 @@ def _screen_bands(ordered: Array, pixel_noise_sigma: Array) -> Array:
         widths = np.diff(ordered[:, :: max(8, int(fraction * ordered.shape[1]))], axis=1)
         # Noise alone spreads this fraction over at least 2.5 times as many sigmas.
         is_candidate |= (widths < 0.6 * fraction * pixel_noise_sigma[:, None]).any(axis=1)
-    widths = np.diff(ordered[:, :: max(8, ordered.shape[1] // 32)], axis=1)
+    widths = np.diff(ordered[:, :: max(8, ordered.shape[1] // 64)], axis=1)
     if not widths.size:
         return is_candidate
     return is_candidate | (widths < 0.3 * compute_median(np.nan_to_num(widths))).any(axis=1)

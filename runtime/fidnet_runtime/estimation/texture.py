@@ -260,18 +260,24 @@ def bound_white_variance(images: Array, mask: Array, zero_tolerance: Array | flo
     return np.asarray(bound * compute_mean_square(detail, detail_mask) / tapered)
 
 
-def estimate_unaliased_fraction(
+def estimate_resampled_fraction(
     window: Array, residual: Array, mask: Array, model: FactorModel, lags: Lags
-) -> float:
-    """Return the fraction of resampled bands' unshared variance that is noise, and not aliasing.
+) -> Array:
+    """Return the fraction of each resampled band's unshared variance that is noise.
 
-    Aliasing grows with the scene's activity, and quiet blocks still hold some. It is worst in a
-    mosaic camera, each of whose bands has one pixel of the area that its noise is spread over.
+    Differences of pixels that lie beyond `lags` apart keep all the noise, but no smooth scene and
+    no lines. The rest of the scene is aliasing, which grows with the scene's activity, so that
+    quiet blocks hold less. It is worst in a mosaic camera, each of whose bands has one pixel of the
+    area that its noise is spread over.
     """
-    residual = sample_bands(residual)
+    distances = lags[0] + (lags[0] > 1), lags[1] + (lags[1] > 1)
+    detail = compute_fine_detail(residual, distances, 2)
+    energy = compute_mean_square(detail, compute_detail_mask(mask, distances, 2) + 1e-20)
+    fine_fraction = energy / compute_mean_square(residual, mask) / (1 - MAX_INDEPENDENT_CORRELATION)
     quiet = QuietBlocks.select(apply_spectral_matrix(1 / model.sigma[None], window), mask, lags)
-    ratio = np.median(quiet.compute_mean_square(residual) / compute_mean_square(residual, mask))
+    ratio = np.median(quiet.compute_mean_square(sample_bands(detail)) / sample_bands(energy))
     mosaic_weight = min(1.0, lags[0] * lags[1] / len(window)) ** 4
-    return float(
-        min(1.0, ratio / MIN_STATIONARY_RATIO) ** 4 * (1 - MOSAIC_ALIASING_FRACTION * mosaic_weight)
+    unaliased = min(1.0, ratio / MIN_STATIONARY_RATIO) ** 4 * (
+        1 - MOSAIC_ALIASING_FRACTION * mosaic_weight
     )
+    return np.asarray(fine_fraction.clip(MIN_WHITE_FRACTION, 1) * unaliased)

@@ -64,13 +64,14 @@ class SampleList(SampleSet):
 
     @cached_property
     def _pixel_index(self) -> Array:
-        return self.coordinates[ROW_AXIS] * self._shape[2] + self.coordinates[COLUMN_AXIS]
+        rows, _, columns = self.coordinates
+        return cast(Array, rows * self._shape[2] + columns)
 
     def gather(self, buffer: Array) -> Array:
         if buffer.shape == self._shape:
             return buffer.take(self.index)
         if buffer.shape == (self._shape[0], 1, self._shape[2]):
-            return cast(Array, buffer.take(self._pixel_index))
+            return buffer.take(self._pixel_index)
         values: Array = np.broadcast_to(buffer, self._shape)[self.coordinates]
         return values
 

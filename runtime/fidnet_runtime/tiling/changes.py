@@ -12,7 +12,7 @@ from fidnet_runtime.core.nodata import to_float_with_nan
 from fidnet_runtime.tiling.rows import concatenate_rows
 
 _MIN_ROW_COUNT, _MIN_PIXEL_COUNT = 16, 8000  # on each side
-_BAND_GROUP_COUNT, _SAMPLE_RUN_COUNT, _SAMPLE_COLUMN_RANGE = 12, 576, (48, 96)  # in each row
+_BAND_GROUP_COUNT, _SAMPLE_COLUMN_COUNT = 12, 96
 _NEAR_DISTANCE, _FAR_DISTANCE = 4, 16
 _MIN_NOISE_STEP = 0.3  # a mean of log ratios
 _SINGLE_GROUP_FACTOR = 5.0  # times that, if only one group of bands changes
@@ -25,8 +25,7 @@ def _sample_block(block: Array) -> Array:
     """Return some columns of runs of three adjacent bands from all over the spectrum."""
     band_count, row_count, column_count = block.shape
     step = max(3, band_count // _BAND_GROUP_COUNT)
-    sample_count = np.clip(_SAMPLE_RUN_COUNT // (band_count // step), *_SAMPLE_COLUMN_RANGE)
-    block = block[: band_count // step * step, :, :: max(1, round(column_count / sample_count))]
+    block = block[: band_count // step * step, :, :: max(1, column_count // _SAMPLE_COLUMN_COUNT)]
     # A copy in the order of memory reads each cache line once.
     runs = block.reshape(-1, step, *block.shape[1:])[:, :3].copy(order="K")
     return runs.reshape(-1, row_count, block.shape[2])
