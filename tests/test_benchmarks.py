@@ -82,6 +82,15 @@ def test_peers_are_scored_on_one_cube(tmp_path):
     assert ours > mnf > 26
 
 
+def test_transfers_count_each_call_on_the_fake_gpu():
+    _, calls, _, synchronizations, downloads, cubes = run_benchmark(
+        "transfers.py", "40x40x12"
+    ).split()[-6:]
+    assert 8 <= int(calls) < 40
+    assert 0 < int(downloads) <= int(synchronizations)
+    assert float(cubes) > 0
+
+
 def test_camera_finds_that_long_references_are_better_than_one_frame(tmp_path):
     np.save(tmp_path / "cube.npy", generate_landscape(130, 48, 16))
     lines = run_benchmark("camera.py", tmp_path / "cube.npy").splitlines()
