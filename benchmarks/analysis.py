@@ -20,8 +20,9 @@ from fidnet_runtime.cli.base import PATH, Command
 from fidnet_runtime.cli.tables import format_table
 from fidnet_runtime.core.arrays import Array
 from measuring import format_target
+from subspace_baseline import denoise_subspace
 
-METHODS = ("raw", "3 x 3 mean", "Savitzky-Golay", "MNF", "ours", "ours + mean")
+METHODS = ("raw", "3 x 3 mean", "Savitzky-Golay", "MNF", "Subspace-DCT", "ours", "ours + mean")
 FALSE_ALARM_RATE = 1e-3
 SAVITZKY_GOLAY_BAND_COUNT, SAVITZKY_GOLAY_ORDER = 9, 2
 TARGET_LOSS = 0.01  # of a detector's AUC
@@ -100,7 +101,12 @@ def _create_versions(path: Path, denoiser: Denoiser, is_for_detection: bool = Fa
             .reduce(num=raw.shape[2] // 2)
             .transform(smoothed)
         )
-    return [raw, raw_mean, smoothed.real, reduced.real, denoised, denoised_mean]
+    subspace = denoise_subspace(raw).astype(float)
+    if is_for_detection:  # so is this one's
+        subspace = (
+            spectral.principal_components(subspace).reduce(fraction=1 - 1e-9).transform(subspace)
+        )
+    return [raw, raw_mean, smoothed.real, reduced.real, subspace.real, denoised, denoised_mean]
 
 
 def _score_detection(cube: Array, truth: Array, name: str) -> tuple[float, float]:

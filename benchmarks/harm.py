@@ -15,6 +15,7 @@ from fidnet_runtime.cli.tables import format_table
 from fidnet_runtime.core.arrays import Array
 from harm_real import check_real_cubes
 from public_scenes import SCENES_OPTION
+from subspace_baseline import denoise_subspace
 
 SCENES = harm_scenes.SCENES | instrument_scenes.SCENES
 # Without these, doing nothing would pass.
@@ -66,9 +67,14 @@ def score_scene(name: str, seed: int, denoise: Callable[[Array], Array]) -> Harm
 @click.argument("names", nargs=-1, type=click.Choice(SCENES), metavar="[SCENE]...")
 @click.option("--seed", type=int, default=0, show_default=True)
 @click.option("--delay", type=int, help="Feed the rows through a stream with this delay.")
+@click.option("--baseline", is_flag=True, help="Score the subspace baseline instead.")
 @SCENES_OPTION
 def main(
-    names: tuple[str, ...], seed: int, delay: int | None, scene_directory: Path | None
+    names: tuple[str, ...],
+    seed: int,
+    delay: int | None,
+    baseline: bool,
+    scene_directory: Path | None,
 ) -> None:
     denoiser, rows = Denoiser(), []
 
@@ -76,7 +82,8 @@ def main(
         return np.concatenate(list(denoiser.stream(cube[:, None], delay=delay)))
 
     for name in names or SCENES:
-        score = score_scene(name, seed, denoiser if delay is None else denoise_stream)
+        denoise = denoise_subspace if baseline else denoiser if delay is None else denoise_stream
+        score = score_scene(name, seed, denoise)
         min_gain_db = MIN_GAIN_DB.get(name, -np.inf)
         has_passed = score.excess <= 1 and score.gain_db >= min_gain_db
         rows.append(
@@ -84,7 +91,7 @@ def main(
         )
     print(format_table(("scene", "worst band over its limit", "gain, dB", ""), rows))
     print(f"{sum(row[-1] == 'ok' for row in rows)} of {len(rows)} scenes pass")
-    if not names and delay is None:
+    if not (names or baseline) and delay is None:
         checks = list(check_real_cubes(scene_directory, seed, denoiser))
         print(
             format_table(

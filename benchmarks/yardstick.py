@@ -12,16 +12,42 @@ from fidnet_runtime.cli.base import PATH, Command
 from fidnet_runtime.cli.tables import format_table
 from fidnet_runtime.core.arrays import Array
 from public_scenes import SCENES_OPTION, load_test_scenes
+from subspace_baseline import denoise_subspace
 
 FULL_SCALE = 10_000
 CASES = ("mixture", "gaussian", "sensor", "faint")
-# For each case, the best of seven other methods on the same input, and its PSNR.
+# For each case, the best of nine other methods on the same input, and its PSNR.
 BEST_PEERS = {
-    "chart": (("HSDT-M", 37.1), ("HSDT-M", 38.54), ("RAS2S", 41.92), ("HyRes", 49.46)),
-    "apples": (("HSDT-M", 44.36), ("HSDT-M", 46.09), ("RAS2S", 47.3), ("MNF", 50.61)),
-    "pavia": (("RAS2S", 37.02), ("RAS2S", 39.16), ("HyRes", 45.12), ("HyRes", 48.22)),
-    "jasper": (("RAS2S", 37.15), ("RAS2S", 38.19), ("HyRes", 45.76), ("HyRes", 49.0)),
-    "gulfport": (("RAS2S", 40.32), ("RAS2S", 41.86), ("HyRes", 51.81), ("HyRes", 59.17)),
+    "chart": (
+        ("HSDT-M", 37.1),
+        ("HSDT-M", 38.54),
+        ("Subspace-BM3D", 45.85),
+        ("Subspace-BM3D", 53.03),
+    ),
+    "apples": (
+        ("HSDT-M", 44.36),
+        ("HSDT-M", 46.09),
+        ("Subspace-BM3D", 53.54),
+        ("Subspace-BM3D", 59.05),
+    ),
+    "pavia": (
+        ("RAS2S", 37.02),
+        ("RAS2S", 39.16),
+        ("Subspace-BM3D", 47.03),
+        ("Subspace-BM3D", 51.56),
+    ),
+    "jasper": (
+        ("RAS2S", 37.15),
+        ("Subspace-BM3D", 39.23),
+        ("Subspace-BM3D", 47.5),
+        ("Subspace-BM3D", 52.62),
+    ),
+    "gulfport": (
+        ("RAS2S", 40.32),
+        ("Subspace-BM3D", 43.59),
+        ("Subspace-BM3D", 54.08),
+        ("Subspace-BM3D", 60.97),
+    ),
 }
 
 
@@ -77,10 +103,16 @@ def main(
             if name in BEST_PEERS:
                 peer, psnr = BEST_PEERS[name][CASES.index(case)]
                 comparison = [peer, f"{psnr:.2f}", f"{scores[-1] - psnr:+.2f}"]
-            rows.append(
-                [name, case, f"{compute_psnr(noisy, clean):.2f}", f"{scores[-1]:.2f}", *comparison]
+            others = (
+                f"{compute_psnr(cube, clean):.2f}" for cube in (noisy, denoise_subspace(noisy))
             )
-    print(format_table(("scene", "noise", "input", "ours", "best peer", "its PSNR", "lead"), rows))
+            rows.append([name, case, *others, f"{scores[-1]:.2f}", *comparison])
+    print(
+        format_table(
+            ("scene", "noise", "input", "Subspace-DCT", "ours", "best peer", "its PSNR", "lead"),
+            rows,
+        )
+    )
     print(f"The mean is {np.mean(scores):.2f} dB")
 
 

@@ -69,7 +69,7 @@ def test_analysis_finds_that_denoising_helps_where_noise_is_the_obstacle(tmp_pat
     arguments = (tmp_path / "b.mat", "--classes", tmp_path / "a.mat", tmp_path / "a.mat")
     lines = run_benchmark("analysis.py", *arguments).splitlines()
     for line in lines[1:4]:
-        raw, *_, ours, _ = map(float, line.split()[-6:])
+        raw, *_, ours, _ = map(float, line.split()[-7:])
         assert ours > 1.05 * raw
 
 
@@ -78,8 +78,9 @@ def test_peers_are_scored_on_one_cube(tmp_path):
     np.save(tmp_path / "clean.npy", clean)
     np.save(tmp_path / "noisy.npy", add_white_noise(clean, 0.05))
     printed = run_benchmark("peers.py", tmp_path / "noisy.npy", tmp_path / "clean.npy")
-    ours, mnf = (float(line.split()[-1]) for line in printed.splitlines()[2:4])
-    assert ours > mnf > 26
+    command, ours, mnf, subspace = (float(line.split()[-1]) for line in printed.splitlines()[2:6])
+    assert command == pytest.approx(ours, abs=0.02)
+    assert ours > subspace > mnf > 26
 
 
 def test_transfers_count_each_call_on_the_fake_gpu():
@@ -100,7 +101,8 @@ def test_camera_finds_that_long_references_are_better_than_one_frame(tmp_path):
 
 def test_the_quality_benchmarks_run_without_public_scenes():
     lines = run_benchmark("yardstick.py", "--cube", "fields_31", "--case", "mixture").splitlines()
-    before, after = map(float, lines[1].split()[2:4])
-    assert after > before + 15
+    before, baseline, after = map(float, lines[1].split()[2:5])
+    assert after > max(before + 15, baseline)
+    assert baseline > before + 5
     output = run_benchmark("gauntlet.py", "--cube", "fields_31", "--case", "interference")
     assert "1 of 1 trials pass" in output
