@@ -1,23 +1,34 @@
 """Checkpoints: tensors and plain values only, so that opening one never runs code."""
 
 import warnings
+from argparse import Namespace
 from dataclasses import asdict
+from importlib import import_module
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from fidnet import released
 from fidnet.config import NetworkConfig
 from fidnet.network import FIDNet
+from fidnet.state_dicts import convert_state_dict
 from fidnet_runtime import ModelError
-from fidnet_runtime.training_api import write_atomically
+from fidnet_runtime.training_api import require_extra, write_atomically
 
 FORMAT_VERSION = 3
 DEFAULT_CHECKPOINT = Path(__file__).with_name("bundled") / "default.pt"
 _VERSION_KEY = "fidnet_format_version"
-_REMEDY = "use a checkpoint saved by fidnet, or the authors' fidnet.pth"
+_REMEDY = "use a checkpoint of fidnet, or a FIDNet's state dict from another trainer"
+# Trainers save their arguments and scores as these, which hold data and run no code.
+_PLAIN_TYPES: list[Any] = [
+    Namespace,
+    np.dtype,
+    np.float64(0).__reduce__()[0],
+    (np.float64(0).__reduce__()[0], "numpy.core.multiarray.scalar"),
+    *(type(np.dtype(name)) for name in ("f4", "f8", "i4", "i8")),
+]
 
 
 def save_checkpoint(
@@ -37,7 +48,7 @@ def save_checkpoint(
 
 
 def load_checkpoint(path: str | PathLike[str]) -> FIDNet:
-    """Load the network of one of our checkpoints or of the authors' file, on the CPU in eval mode.
+    """Load the network of a checkpoint, ours or another trainer's, on the CPU in eval mode.
 
     The name "default" gives the network that comes with the package.
     """
@@ -54,13 +65,11 @@ def load_checkpoint(path: str | PathLike[str]) -> FIDNet:
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """Return a checkpoint's entries, in the current format."""
-    content = _unpickle_safely(path)
-    keys = list(content) if isinstance(content, dict) else []
-    if keys and all(str(key).startswith(released.PREFIX) for key in keys):
-        return {"config": {}, "weights": released.rename_released(content)}
-    if _VERSION_KEY not in keys or not isinstance(content[_VERSION_KEY], int):
-        actual = f"keys such as {keys[0]!r}" if keys else "no keys"
-        raise ModelError(f"{path} is not a FIDNet checkpoint: it has {actual}; {_REMEDY}")
+    content = _load_safely(path)
+    if not (isinstance(content, dict) and isinstance(content.get(_VERSION_KEY), int)):
+        if not (converted := convert_state_dict(content)):
+            raise ModelError(f"{path} is not a FIDNet checkpoint: it has no weights; {_REMEDY}")
+        return converted
     if content[_VERSION_KEY] > FORMAT_VERSION:
         raise ModelError(
             f"{path} has checkpoint format {content[_VERSION_KEY]}, but this release reads up to "
@@ -69,14 +78,18 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return dict(content)
 
 
-def _unpickle_safely(path: Path) -> Any:
+def _load_safely(path: Path) -> Any:
     if path == Path("default") and not path.is_file():
         path = DEFAULT_CHECKPOINT
     if not path.is_file():
         raise ModelError(f"there is no checkpoint at {path}; check the path")
+    if is_safetensors := path.suffix.lower() == ".safetensors":
+        require_extra("train", "safetensors")
     with path.open("rb") as file:
         try:
-            with warnings.catch_warnings():
+            if is_safetensors:
+                return import_module("safetensors.torch").load(file.read())
+            with warnings.catch_warnings(), torch.serialization.safe_globals(_PLAIN_TYPES):
                 warnings.simplefilter("ignore")  # about the pickle protocol of foreign files
                 return torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # foreign bytes fail in too many ways to list
@@ -88,7 +101,7 @@ def _unpickle_safely(path: Path) -> Any:
 
 def _check_weights(network: FIDNet, weights: dict[str, Any], path: str | PathLike[str]) -> None:
     expected = network.state_dict()
-    for name in {**expected, **weights}:
+    for name in {**weights, **expected}:
         weight = weights.get(name)
         if name not in expected:
             problem = "is not part of the network"

@@ -46,7 +46,7 @@ def test_truncated_checkpoint_raises_model_error(path, kept):
     ("damage", "cause"),
     [
         (lambda saved: saved.update(fidnet_format_version=99), "upgrade"),
-        (lambda saved: saved.pop("fidnet_format_version"), "not a FIDNet checkpoint"),
+        (lambda saved: saved.clear(), "not a FIDNet checkpoint"),
         (lambda saved: saved["config"].update(height=3), "config"),
         (lambda saved: saved["weights"].pop("stem.bias"), "'stem.bias' is missing"),
         (lambda saved: saved["weights"].update(extra=torch.ones(1)), "'extra' is not part"),

@@ -117,13 +117,19 @@ class ModelFile:
                 decode_array(metadata["fidnet.probe_noisy"]),
                 decode_array(metadata["fidnet.probe_answer"]),
             )
+            if not engine_target:
+                from fidnet_runtime.model.onnx_message import embed_external_data
+
+                content = embed_external_data(content, path.parent)
         return cls(content, info, probe, engine_target)
 
 
 def read_model_content(path: Path) -> bytes:
     if not path.is_file():
         raise ModelError(f"there is no model file at {path}; check the path, or {_REMEDY}")
-    if path.suffix in _CHECKPOINT_SUFFIXES:
+    with path.open("rb") as file:
+        is_archive = file.read(4) == b"PK\x03\x04" and path.suffix != ".npz"  # as torch.save writes
+    if is_archive or path.suffix.lower() in _CHECKPOINT_SUFFIXES:
         raise ModelError(f"{path} is a checkpoint; convert it with fidnet-export --ckpt {path}")
     if path.stat().st_size >= _MAX_FILE_BYTES:
         raise ModelError(f"{path} is too large to be an ONNX model; {_REMEDY}")

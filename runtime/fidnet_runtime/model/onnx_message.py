@@ -4,10 +4,13 @@ Field numbers are those of onnx.proto. Protobuf carries every other field throug
 """
 
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from google.protobuf import descriptor_pb2, message_factory
+
+from fidnet_runtime.core.errors import ModelError
 
 _FLOAT, _UINT8, _FLOAT16 = 1, 2, 10  # TensorProto.DataType
 _Field = descriptor_pb2.FieldDescriptorProto
@@ -23,6 +26,8 @@ _SCHEMA = {
         ("int32_data", 5, "*int"),
         ("name", 8, "bytes"),
         ("raw_data", 9, "bytes"),
+        ("external_data", 13, "*Entry"),
+        ("data_location", 14, "int"),
     ],
 }
 
@@ -45,6 +50,28 @@ def _create_model_class() -> Any:
 def read_metadata(content: bytes) -> dict[str, str]:
     entries = _create_model_class().FromString(content).metadata_props
     return {entry.key.decode(): entry.value.decode() for entry in entries}
+
+
+def embed_external_data(content: bytes, directory: Path) -> bytes:
+    """Return the model with the weights that it keeps in other files of `directory`."""
+    model = _create_model_class().FromString(content)
+    tensors = [tensor for tensor in model.graph.initializer if tensor.external_data]
+    for tensor in tensors:
+        fields = {entry.key.decode(): entry.value.decode() for entry in tensor.external_data}
+        location = Path(fields["location"])
+        if location.is_absolute() or ".." in location.parts or not (directory / location).is_file():
+            raise ModelError(
+                f"the model's weights are in {location}, which is no file in {directory}; "
+                "copy it there"
+            )
+        with (directory / location).open("rb") as file:
+            file.seek(int(fields.get("offset", 0)))
+            tensor.raw_data = file.read(length := int(fields.get("length", -1)))
+        if len(tensor.raw_data) < length:
+            raise ModelError(f"{directory / location} is cut off; copy it again")
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+    return bytes(model.SerializeToString()) if tensors else content
 
 
 def convert_for_cpu(content: bytes) -> bytes:
