@@ -8,7 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
+from fidnet.training.command import main as train_command
+from fidnet_export.command import main as export_command
+from fidnet_runtime import read_cube
 from fidnet_runtime.cli import main
 from fidnet_runtime.report.demo import load_demo_cube
 from tests.support import ROOT, generate_random_tile, run_fidnet
@@ -28,6 +32,20 @@ def test_the_commands_and_snippets_run(in_tmp_path, page):
             assert result.exit_code == 0, result.output
     assert names["clean"].shape == (88, 88, 200)
     assert Path("report.html").exists()
+
+
+def test_the_readme_trains_exports_and_uses_a_network(in_tmp_path):
+    """The commands run as typed, except that training is shortened."""
+    commands = {"fidnet-train": train_command, "fidnet-export": export_command, "fidnet": main}
+    lines = re.findall(r"^    (fidnet.*)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    np.savez("pines.npz", cube=load_demo_cube()[:48, :48, :40])
+    for program, *arguments in map(shlex.split, lines):
+        if program == "fidnet-train":
+            arguments += ["--steps", "2", "--validation-patches", "4", "--exposures-kept", "4"]
+        result = CliRunner().invoke(commands.pop(program), arguments)
+        assert result.exit_code == 0, result.output
+    assert not commands
+    assert read_cube("tuned.tif").metadata.other["fidnet_model"].startswith("best.onnx")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

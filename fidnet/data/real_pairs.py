@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,8 @@ logger = logging.getLogger(__name__)
 
 MAX_FITTED_SAMPLE_COUNT = 2_000_000
 MIN_CORRELATION = 0.05  # of one scene's exposures; the heaviest usual noise leaves 0.2
+MAX_CORRELATION = 1 - 1e-11  # rounding to float32 leaves more
+MAX_UNIT_ERROR, MIN_UNIT_ERROR_RATIO = 0.05, 3.0  # of the range; over the remaining error's energy
 
 
 def read_pairs(
@@ -36,17 +40,22 @@ def read_pairs(
                 raise
             logger.warning("Skipped: %s", error)
             continue
+        is_alone = len(sources) == 1
         noisy, denoised = (
-            None
-            if root is None
-            else _read_partner(root, name, clean.shape, reading, len(sources) == 1)
-            for root in (noisy_path, denoised_path)
+            _read_partner(root, variable, name, clean.shape, reading, is_alone) if root else None
+            for root, variable in (
+                (noisy_path, reading.noisy_variable),
+                (denoised_path, reading.denoised_variable),
+            )
         )
+        _check_distinct(name, {"clean": clean, "noisy": noisy, "denoised": denoised})
         has_data = np.isfinite(clean).any(axis=(1, 2))
         low, high = (np.nanmin(clean), np.nanmax(clean)) if has_data.any() else (0, 0)
         if low == high:
             raise InputError(f"{path} holds no two different values; use a real scene")
         gain, offset = (1.0, 0.0) if noisy is None else fit_exposure(noisy, clean, name)
+        if denoised is not None:
+            _check_unit((denoised - offset) / gain, clean, name, high - low)
         partners = (
             None
             if cube is None
@@ -57,7 +66,12 @@ def read_pairs(
 
 
 def _read_partner(
-    root: Path, name: str, shape: tuple[int, ...], reading: ReadOptions, is_alone: bool
+    root: Path,
+    variable: str | None,
+    name: str,
+    shape: tuple[int, ...],
+    reading: ReadOptions,
+    is_alone: bool,
 ) -> Array:
     sources = list(find_sources(root))
     key = Path(name).with_suffix("")
@@ -68,7 +82,12 @@ def _read_partner(
         raise InputError(
             f"{root} has {len(matches)} cubes named {key}; give one for each clean cube"
         )
-    values = read_values(matches[0], reading)
+    try:
+        values = read_values(matches[0], replace(reading, variable=variable or reading.variable))
+    except InputError:
+        if variable or not reading.variable:
+            raise
+        values = read_values(matches[0], replace(reading, variable=None))  # its only cube
     if values.shape != shape:
         raise InputError(
             f"{matches[0]} has (bands, rows, columns) {values.shape}, but the clean cube has "
@@ -77,27 +96,67 @@ def _read_partner(
     return values
 
 
+def _sample_pair(first: Array, second: Array) -> tuple[Array, Array]:
+    """Return a bounded number of the samples that are finite in both cubes."""
+    count = min(4 * first.size, MAX_FITTED_SAMPLE_COUNT)
+    index = np.random.default_rng(0).integers(first.size, size=count)
+    samples = np.array([cube.ravel()[index] for cube in (first, second)], float)
+    first, second = samples[:, np.isfinite(samples).all(axis=0)]
+    return first, second
+
+
+def _fit_line(expected: Array, observed: Array) -> tuple[float, float, float]:
+    """Return the gain and offset of `observed` by least squares, and the correlation."""
+    covariance = np.cov(expected, observed) if len(expected) > 1 else np.zeros((2, 2))
+    if not covariance.diagonal().all():
+        return 0.0, 0.0, 0.0
+    gain = float(covariance[0, 1] / covariance[0, 0])
+    correlation = covariance[0, 1] / np.sqrt(covariance[0, 0]) / np.sqrt(covariance[1, 1])
+    return gain, float(observed.mean() - gain * expected.mean()), float(correlation)
+
+
+def _check_distinct(name: str, cubes: dict[str, Array | None]) -> None:
+    """Raise InputError if two roles have one cube, in whatever unit."""
+    given = {role: cube for role, cube in cubes.items() if cube is not None}
+    for first, second in combinations(given, 2):
+        if _fit_line(*_sample_pair(given[first], given[second]))[2] > MAX_CORRELATION:
+            raise InputError(
+                f"the {second} and the {first} {name} are the same cube; if one file holds "
+                f"both, name the {second} one with `{second}_variable`"
+            )
+
+
+def _check_unit(denoised: Array, clean: Array, name: str, span: float) -> None:
+    """Raise InputError if most of the error is a gain or an offset that no denoiser would make."""
+    expected, observed = _sample_pair(clean, denoised)
+    gain, offset, correlation = _fit_line(expected, observed)
+    if correlation < MIN_CORRELATION:
+        return
+    systematic = np.mean(np.square((gain - 1) * expected + offset))
+    random = np.mean(np.square(observed - gain * expected - offset))
+    is_large = max(abs(gain - 1), abs(offset) / span) > MAX_UNIT_ERROR
+    if is_large and systematic > MIN_UNIT_ERROR_RATIO * random:
+        raise InputError(
+            f"the denoised {name} is in another unit: it is {gain:.4g} times the expected values, "
+            f"plus {offset:.4g}; scale it to the unit of the noisy cube, or else of the clean one"
+        )
+
+
 def fit_exposure(noisy: Array, clean: Array, name: str) -> tuple[float, float]:
     """Return the gain and offset in `noisy = gain * clean + offset`.
 
     Least squares is unbiased under any noise of zero mean. Impulses do bias it, so a gain of 1 and
     an offset of 0 are kept if they fit the typical sample as well.
     """
-    index = np.random.default_rng(0).integers(
-        clean.size, size=min(4 * clean.size, MAX_FITTED_SAMPLE_COUNT)
-    )
-    samples = np.array([cube.ravel()[index] for cube in (clean, noisy)], float)
-    expected, observed = samples[:, np.isfinite(samples).all(axis=0)]
-    covariance = np.cov(expected, observed) if len(expected) > 1 else np.zeros((2, 2))
-    if not covariance[0, 1] > MIN_CORRELATION * np.sqrt(covariance[0, 0] * covariance[1, 1]):
+    expected, observed = _sample_pair(clean, noisy)
+    gain, offset, correlation = _fit_line(expected, observed)
+    if correlation <= MIN_CORRELATION:
         raise InputError(
             f"the noisy and the clean {name} do not correlate; give aligned cubes of one scene"
         )
-    gain = covariance[0, 1] / covariance[0, 0]
-    offset = observed.mean() - gain * expected.mean()
     if np.median(abs(observed - expected)) <= 1.001 * np.median(
         abs(observed - gain * expected - offset)
     ):
         return 1.0, 0.0
     logger.info("The noisy %s is %.4g times the clean one, plus %.4g", name, gain, offset)
-    return float(gain), float(offset)
+    return gain, offset

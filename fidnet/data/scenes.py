@@ -8,31 +8,40 @@ from pathlib import Path
 
 import numpy as np
 
-from fidnet_runtime import InputError, read_cube
+from fidnet_runtime import InputError
 from fidnet_runtime.training_api import (
     DEFAULT_LAYOUT,
     Array,
     Float32Array,
+    NodataMasker,
+    check_axis_order,
+    check_size,
     is_store,
+    open_cube,
     require_extra,
     summarize_error,
-    to_bands_first,
     to_float_with_nan,
 )
 
 logger = logging.getLogger(__name__)
 
-_MIN_PNG_BAND_COUNT = 2
+_MIN_BAND_FILE_COUNT = 2
+_TIFF_SUFFIXES = (".tif", ".tiff")
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How to read every scene. `crop` is the side of the centre square to keep; 0 keeps all."""
+    """How to read every scene. `crop` is the side of the centre square to keep; 0 keeps all.
+
+    `variable` names the clean cube, and also the others unless they have names of their own.
+    """
 
     variable: str | None = None
-    layout: str = DEFAULT_LAYOUT
+    layout: str | None = None
     nodata: float | None = None
     crop: int = 0
+    noisy_variable: str | None = None
+    denoised_variable: str | None = None
 
 
 @dataclass(frozen=True)
@@ -71,13 +80,20 @@ def read_scenes(paths: Iterable[Path], reading: ReadOptions) -> Iterator[Scene]:
 
 def read_values(path: Path, reading: ReadOptions) -> Array:
     """Return cropped (bands, rows, columns) floats in the file's unit, with NaN for no data."""
+    if _is_lmdb(path):
+        raise InputError(
+            f"{path} is an LMDB database of patches; give the cubes that it was made of"
+        )
     if path.is_dir() and not is_store(path):
         values = _read_bands(path)
     else:
+        # A directory may mix bare arrays with files that state their layout.
         layout = None if reading.layout == DEFAULT_LAYOUT else reading.layout
-        values = to_bands_first(
-            read_cube(path, variable=reading.variable, layout=layout).values, DEFAULT_LAYOUT
-        )
+        with open_cube(path, reading.variable, layout) as source:
+            check_size(source.shape)
+            if not reading.layout:
+                check_axis_order(source)
+            values = NodataMasker(source, None).read(slice(0, source.shape[1]))
     cube = np.ascontiguousarray(to_float_with_nan(_crop_center(values, reading.crop)))
     if reading.nodata is not None:
         cube[cube == reading.nodata] = np.nan
@@ -103,8 +119,12 @@ def _crop_center(cube: Array, side: int) -> Array:
     return cube[:, top : top + side, left : left + side]
 
 
+def _is_lmdb(path: Path) -> bool:
+    return (path / "data.mdb").is_file() or path.suffix == ".mdb"
+
+
 def _has_scenes(path: Path) -> bool:
-    return path.is_dir() and not (is_store(path) or _list_band_files(path))
+    return path.is_dir() and not (is_store(path) or _is_lmdb(path) or _list_band_files(path))
 
 
 def _iterate_sources(directory: Path) -> Iterator[Path]:
@@ -116,17 +136,31 @@ def _iterate_sources(directory: Path) -> Iterator[Path]:
 
 
 def _list_band_files(directory: Path) -> list[Path]:
-    """Return the PNG files of a CAVE-style scene, in band order, or an empty list."""
+    """Return the one-band images of a CAVE-style scene, in band order, or an empty list."""
     entries = list(directory.glob("[!.]*"))
     numbered = sorted(
         (match[1], int(match[2]), path)
         for path in entries
-        if (match := re.fullmatch(r"(.*?)(\d+)(?:nm)?\.png", path.name, re.IGNORECASE))
+        if (match := re.fullmatch(r"(.*?)(\d+)(?:nm)?\.(png|bmp|tiff?)", path.name, re.IGNORECASE))
     )
     # Numbered previews beside cube files do not make the directory a scene.
-    is_scene = len(numbered) >= max(_MIN_PNG_BAND_COUNT, len(entries) // 2 + 1)
+    is_scene = len(numbered) >= max(_MIN_BAND_FILE_COUNT, len(entries) // 2 + 1)
     one_series = len({prefix for prefix, _, _ in numbered}) == 1
-    return [path for _, _, path in numbered] if is_scene and one_series else []
+    paths = [path for _, _, path in numbered]
+    return paths if is_scene and one_series and _is_band_file(paths[0]) else []
+
+
+def _is_band_file(path: Path) -> bool:
+    """Numbered TIFF files may also be a cube each."""
+    if path.suffix.lower() not in _TIFF_SUFFIXES:
+        return True
+    import tifffile
+
+    try:
+        with tifffile.TiffFile(path) as file:
+            return len(file.series[0].shape) == 2
+    except (tifffile.TiffFileError, IndexError):  # it is then named as an unreadable cube
+        return False
 
 
 def _read_bands(directory: Path) -> Array:
@@ -135,6 +169,9 @@ def _read_bands(directory: Path) -> Array:
 
     bands = []
     for path in _list_band_files(directory):
+        if path.suffix.lower() in _TIFF_SUFFIXES:
+            bands.append(read_values(path, ReadOptions())[0])
+            continue
         try:
             with Image.open(path) as image:
                 # One CAVE scene stores its grey bands as RGBA.
@@ -144,7 +181,5 @@ def _read_bands(directory: Path) -> Array:
                 f"{path} is unreadable ({summarize_error(error)}); copy it again"
             ) from error
     if len({band.shape for band in bands}) > 1:
-        raise InputError(
-            f"the PNG bands in {directory} differ in size; keep one scene in a directory"
-        )
+        raise InputError(f"the bands in {directory} differ in size; keep one scene in a directory")
     return np.stack(bands)

@@ -7,9 +7,9 @@ import click
 from fidnet.data.cases import NOISE_CASES, PAPER_CASES, NoiseCase
 from fidnet.data.real_pairs import read_pairs
 from fidnet.data.scenes import ReadOptions, read_scenes
+from fidnet_runtime import InputError
 from fidnet_runtime.training_api import (
     BACKEND_NAMES,
-    DEFAULT_LAYOUT,
     DEFAULT_MODEL,
     LAYOUTS,
     PATH,
@@ -49,8 +49,12 @@ EXISTING_PATH = click.Path(exists=True, path_type=Path)
 )
 @click.option("--seed", type=int, default=0, show_default=True)
 @click.option("--crop", type=click.IntRange(0), default=0, help="Score this centre square only.")
-@click.option("--layout", type=click.Choice(LAYOUTS), default=DEFAULT_LAYOUT, show_default=True)
-@click.option("--variable", help="The cube's name in files that hold several.")
+@click.option(
+    "--layout", type=click.Choice(LAYOUTS), help="Axis order of bare arrays [default: hwb]."
+)
+@click.option("--variable", help="The clean cube's name in files that hold several.")
+@click.option("--noisy-variable", help="The noisy cube's name, if it differs.")
+@click.option("--denoised-variable", help="The denoised cube's name, if it differs.")
 @click.option("--csv", "output_format", flag_value="csv", help="Print CSV in place of tables.")
 @click.option("--json", "output_format", flag_value="json", help="Print JSON in place of tables.")
 def main(
@@ -63,8 +67,10 @@ def main(
     cases: tuple[NoiseCase, ...],
     seed: int,
     crop: int,
-    layout: str,
+    layout: str | None,
     variable: str | None,
+    noisy_variable: str | None,
+    denoised_variable: str | None,
     output_format: str | None,
 ) -> None:
     """Add seeded noise to CLEAN cubes (files or directories), denoise them, and print scores."""
@@ -72,8 +78,14 @@ def main(
     from fidnet.evaluation import report
     from fidnet.evaluation.scoring import open_denoiser, score_scenes
 
+    for role, path, name in (
+        ("noisy", noisy, noisy_variable),
+        ("denoised", denoised, denoised_variable),
+    ):
+        if name and not path:
+            raise InputError(f"--{role}-variable needs --{role}, which may be the path of CLEAN")
     denoiser = None if denoised else open_denoiser(model, backend, plain)
-    reading = ReadOptions(variable, layout, crop=crop)
+    reading = ReadOptions(variable, layout, None, crop, noisy_variable, denoised_variable)
     scenes = (
         read_pairs(clean, noisy, denoised, reading)
         if noisy or denoised

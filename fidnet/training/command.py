@@ -37,7 +37,9 @@ class GroupedCommand(Command):
 
 
 @click.command(cls=GroupedCommand)
-@click.option("--data", type=PATH, help="A directory of cubes, or a data.h5.")
+@click.option(
+    "--data", type=PATH, help="A directory of cubes, or a data.h5 [default: synthetic scenes]."
+)
 @click.option("--noisy", type=PATH, help="A real noisy exposure of each cube, under the same name.")
 @click.option("--out", type=PATH, required=True, help="The run directory.")
 @click.option(
@@ -72,6 +74,7 @@ def main(
 
     if pack_only:
         RunDirectory(out).check_no_existing_run()
+        changes = changes if data else {"synthetic_share": 1} | changes
         pack_data(data, RunDirectory(out), choose_settings(preset, changes), noisy)
         click.echo(f"Wrote {RunDirectory(out).pack}")
     else:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from fidnet.checkpoint import load_checkpoint, read_checkpoint
+from fidnet.data.extremes import mask_extreme_samples
 from fidnet.data.materials import load_installed_materials
 from fidnet.data.pack import is_pack, write_pack
 from fidnet.data.patches import PatchSet, list_patches, split_by_scene
@@ -33,7 +34,7 @@ from fidnet_runtime import InputError
 logger = logging.getLogger(__name__)
 
 _SCENE_PER_PATCH = 2.25  # the spectral stage needs more pixels than the network
-_NO_DATA = "there are no scenes; give --data, or --synthetic-share 1 for a network of components"
+_NO_DATA = "there are no scenes; give --data, or train a network of components on synthetic ones"
 
 
 def train(
@@ -47,7 +48,7 @@ def train(
     """Train on a directory of cubes, or a packed file, into `out`.
 
     Args:
-        data: None trains on synthetic scenes alone, which needs a `synthetic_share` of 1.
+        data: None trains on synthetic scenes alone, which needs a network of components.
         noisy: a real noisy exposure of each cube in `data`, under the same name.
         changes: fields of `Settings`.
     """
@@ -57,6 +58,8 @@ def train(
     state = _load_saved_state(directory) if resume else None
     if noisy and not state:  # synthetic scenes have other noise than the camera's
         changes.setdefault("synthetic_share", 0)
+    if not (data or state or changes.get("init")):
+        changes.setdefault("synthetic_share", 1)
     settings = choose_settings(preset, changes, state["settings"] if state else None)
 
     with join_process_group(settings.device) as context:
@@ -146,7 +149,11 @@ def _create_initial_network(settings: Settings, checkpoint: Path | str | None) -
 def pack_data(
     data: Path | None, directory: RunDirectory, settings: Settings, noisy: Path | None = None
 ) -> None:
-    reading = ReadOptions(settings.variable, settings.layout, settings.nodata, settings.crop)
+    reading = ReadOptions(
+        settings.variable, settings.layout, settings.nodata, settings.crop, settings.noisy_variable
+    )
+    if settings.noisy_variable and not noisy:
+        raise InputError("--noisy-variable needs --noisy, which may be the path of --data")
     if data is None and (noisy or settings.synthetic_share < 1 or settings.domain == "bands"):
         raise InputError(_NO_DATA)
     for option, path in (("--data", data), ("--noisy", noisy)):
@@ -156,7 +163,9 @@ def pack_data(
     directory.create()
     paths = [data] if data else []
     scenes = read_pairs(paths, noisy, None, reading) if noisy else read_scenes(paths, reading)
-    write_pack(directory.pack, scenes, materials, needs_scenes=data is not None)
+    write_pack(
+        directory.pack, map(mask_extreme_samples, scenes), materials, needs_scenes=data is not None
+    )
 
 
 def _prepare_shared_pack(

@@ -12,7 +12,7 @@ import click
 from fidnet.config import NetworkConfig, Variant
 from fidnet.data.cases import NOISE_CASES, NoiseCase
 from fidnet_runtime import InputError
-from fidnet_runtime.training_api import DEFAULT_LAYOUT, LAYOUTS, Domain
+from fidnet_runtime.training_api import LAYOUTS, Domain
 
 
 class _ListOf(click.ParamType):  # type: ignore[type-arg]
@@ -60,7 +60,14 @@ class Settings:
     variable: str | None = _define_setting(
         None, click.STRING, "The cube's name in files with several."
     )
-    layout: str = _define_setting(DEFAULT_LAYOUT, click.Choice(LAYOUTS), "Axis order of the files.")
+    noisy_variable: str | None = _define_setting(
+        None, click.STRING, "The name of the cube in --noisy, if it differs."
+    )
+    layout: str | None = _define_setting(
+        None,
+        click.Choice(LAYOUTS),
+        "Axis order of bare arrays; hwb unless the samples contradict it.",
+    )
     nodata: float | None = _define_setting(None, click.FLOAT, "A value that marks no-data samples.")
     crop: int = _define_setting(
         0, _COUNT, "Keep each scene's centre square of this side; 0 keeps all."

@@ -95,7 +95,9 @@ def test_the_bundled_network_is_fine_tuned_on_pairs_alone(pairs, tmp_path, caplo
 
 
 def test_synthetic_scenes_need_no_data(tmp_path):
-    assert_input_error(invoke(train_command, "--out", tmp_path / "refused"), "--data")
+    assert_input_error(
+        invoke(train_command, "--init=default", "--out", tmp_path / "refused"), "--data"
+    )
     trainer = train(None, tmp_path / "run", synthetic_share=1, steps=1, **SMALL)
     assert np.isfinite(trainer.progress.history[-1]["validation_psnr"])
 
