@@ -262,7 +262,8 @@ class Denoiser:
             return Result(cube, findings, **annotations)
 
         denoise = partial(
-            self.processor.run_from_host, self.processor.create_run(layout, delay, bool(names))
+            self.processor.run_from_host,
+            self.processor.create_run(layout, delay, bool(names), is_live=True),
         )
         return Stream(_check_blocks(blocks, layout, original), denoise, convert_rows)
 

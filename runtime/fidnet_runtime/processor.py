@@ -150,14 +150,15 @@ class RowProcessor:
         delay: int | None = None,
         annotate: bool = False,
         acquisition: Acquisition = UNKNOWN_ACQUISITION,
+        is_live: bool = False,
     ) -> _Run:
         """Return a function that denoises blocks.
 
-        It may be called again, for the rows after a pause.
+        It may be called again, for the rows after a pause. Unless `is_live`, it reads ahead more.
         """
         if self.is_closed:
             raise InputError("this Denoiser is closed; make another")
-        return Run(self, layout, delay, annotate, acquisition)
+        return Run(self, layout, delay, annotate, acquisition, is_live)
 
     def run_from_host(self, run: _Run, blocks: Iterable[Array]) -> Iterator[Rows[Findings]]:
         """Run on `blocks`, and return the rows to the host if they came from there."""
@@ -216,7 +217,9 @@ class Run:
         delay: int | None,
         annotate: bool,
         acquisition: Acquisition,
+        is_live: bool,
     ) -> None:
+        self._queue_length = 0 if is_live else 1
         self._processor, self._layout, self._acquisition = processor, layout, acquisition
         self._delay, self._annotate, self._pipeline = delay, annotate, processor.pipeline
         if delay is not None and (not isinstance(delay, int | np.integer) or delay < 0):
@@ -260,6 +263,7 @@ class Run:
             create_task=pipeline.start_run(lambda: engine, network),
             rules=pipeline.sections,
             resources=processor.resources,
+            queue_length=self._queue_length,
         )
 
     def _mark_calibration(self, rows: Rows[Findings]) -> Rows[Findings]:

@@ -18,11 +18,13 @@ def map_ordered(
     tasks: Iterable[Task | None],
     estimate_bytes: Callable[[Task], int],
     resources: Resources,
+    queue_length: int = 0,
 ) -> Iterator[TaskResult]:
     """Yield the result of each task, with as many running at once as the resources allow.
 
     A task of None is a heartbeat: it starts nothing, but lets finished results out, so that a
-    camera's rows do not wait for the next task.
+    camera's rows do not wait for the next task. `queue_length` tasks wait for a thread, so that
+    none idles while the caller takes a result; they delay the results by as many tasks.
     """
 
     def run(task: Task) -> TaskResult:
@@ -39,8 +41,7 @@ def map_ordered(
                 pool = pool or exit_stack.enter_context(
                     ThreadPoolExecutor(concurrency, initializer=enable_buffer_pool)
                 )
-                # One task waits, so that no thread idles while the caller takes a result.
-                while len(running) > concurrency:
+                while len(running) >= concurrency + queue_length:
                     yield running.popleft().result()
                 running.append(pool.submit(run, task))
             while running and running[0].done():

@@ -59,6 +59,7 @@ def process_sections(
     create_task: Callable[[], Callable[[Array], tuple[tuple[Array, ...], Diagnostics]]],
     rules: WindowConfig,
     resources: Resources,
+    queue_length: int = 0,
 ) -> Iterator[Rows[Diagnostics]]:
     """Cut (bands, rows, columns) blocks into sections, process those, and join the results.
 
@@ -68,7 +69,7 @@ def process_sections(
     as they are until their rows come back.
     """
 
-    return _Joiner(map_sections(blocks, create_task, rules, resources))
+    return _Joiner(map_sections(blocks, create_task, rules, resources, queue_length))
 
 
 def map_sections(
@@ -76,6 +77,7 @@ def map_sections(
     create_task: Callable[[], Callable[[Array], tuple[tuple[Array, ...], Diagnostics]]],
     rules: WindowConfig,
     resources: Resources,
+    queue_length: int = 0,
 ) -> Iterator[tuple[WindowTask, tuple[Array, ...], Diagnostics]]:
     """Yield each section with its task's result, as `process_sections` does before joining."""
 
@@ -86,7 +88,7 @@ def map_sections(
 
     resources = resources if rules.is_parallel else replace(resources, threads=1)
     sections = _iterate_sections(blocks, rules, create_task)
-    return map_ordered(run_task, sections, WindowTask.estimate_bytes, resources)
+    return map_ordered(run_task, sections, WindowTask.estimate_bytes, resources, queue_length)
 
 
 def _iterate_sections(
