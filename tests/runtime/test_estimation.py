@@ -239,3 +239,26 @@ def test_a_later_section_finds_stuck_values_that_the_first_lacked(fit_warm_start
     later[6][rng.random(SHAPE) < 0.03] = np.median(later[6])
     stuck = fit_warm_start(later, fit_warm_start(noisy)).stuck
     assert np.flatnonzero(stuck.radius.any(axis=0)).tolist() == [6]
+
+
+@pytest.mark.parametrize("cutoff", [0.25, 0.3, 0.37, 0.45])
+@pytest.mark.parametrize("band_count", [17, 60])
+def test_low_pass_noise_is_measured_under_each_bands_own_smooth_scene(
+    default, rng, cutoff, band_count
+):
+    shape = (96, 112, band_count)
+    fields = ndimage.gaussian_filter(rng.normal(size=shape), (8, 8, 0))
+    clean = 1000 + 2000 * generate_landscape(*shape) + 150 * fields / fields.std()
+    response = np.outer(*(1 / (1 + (np.fft.fftfreq(size) / cutoff) ** 8) for size in shape[:2]))
+    spectrum = np.fft.fft2(rng.normal(0, 100, shape), axes=(0, 1)) * response[..., None]
+    noise = np.fft.ifft2(spectrum, axes=(0, 1)).real
+    result = default.run(clean + noise)
+    assert np.median(result.findings.noise) == pytest.approx(noise.std(), rel=0.3)
+    assert np.std(result.cube - clean) < 0.8 * noise.std()
+
+
+def test_the_verdict_reports_a_single_replaced_sample(default, noisy):
+    noisy[4, 40, 50] = 60
+    result = default.run(noisy, layout="bhw")
+    assert result.cube[4, 40, 50] < 1
+    assert "Nothing needed repair" not in " ".join(result.verdict)

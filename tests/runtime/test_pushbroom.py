@@ -21,7 +21,7 @@ KINDS_THAT_NEED_A_FILE = {"banding", "interference", "resampled_nearest", "resam
         ("smile_narrow", "file"),
         ("mostly_missing_samples", "file"),
         ("shared_stripes_appear", "file"),
-        ("saturated_cloud_first", "stream"),
+        ("saturated_cloud_first", "file"),
         ("stripes_vanish", "stream"),
         ("noise_falls", "stream"),
         ("noisy_bands_recover", "stream"),

@@ -42,7 +42,8 @@ MAX_SEGMENT_COUNT = 64
 DENSE_VARIANCE_RATIO = 2.0  # over that of noise; a band with more has errors in most lines
 SCENE_MARGIN = 3.0  # lines may differ this many times more than the segments of one line do
 MIN_RESIDUAL_BAND_COUNT = 3  # beyond the scene's rank; with fewer, a spectrum is unconstrained
-MAX_TEXTURE_CORRELATION = 0.3  # between adjacent lines; a band with more has a scene of its own
+# Between adjacent lines. With more, most of a band's residual is a scene of its own, and not noise.
+MAX_TEXTURE_CORRELATION = 0.6
 MIN_LUMINOUS_RATIO = 1.5  # of the noise's variance in bright lines, over that in the others
 MAX_STRIPE_SIGMA = 10.0  # of a pixel's noise; a wide stripe is rarely larger
 MAX_NEARBY_ENERGY = 2.5  # around a partial stripe, in noise variances

@@ -39,11 +39,13 @@ class ComponentSums:
     Attributes:
         gram_matrix: of the denoised components.
         cross_products: (components, bands), of those with the decorrelated spectra.
+        missing_products: what those lack, since predicted samples have no residual.
         removed_fraction: each component's removed energy over that of its noise.
     """
 
     gram_matrix: Array
     cross_products: Array
+    missing_products: Array
     removed_fraction: Array
 
 
@@ -74,18 +76,24 @@ def fit_loadings(sums: ComponentSums, noise: NoiseParameters, subspace: Subspace
     basis, sigma = subspace.parameters.basis, subspace.parameters.sigma
     pixel_count = sums.gram_matrix[-1, -1]
     component_sums = sums.gram_matrix[-1, :-1]
-    band_sums = sums.cross_products[-1]
+    band_sums = sums.cross_products[-1] + sums.missing_products[-1]
     loadings = basis
     if noise.whitening is None:  # otherwise the bands are mixed, and nothing is smooth along them
         gram_matrix = (
             sums.gram_matrix[:-1, :-1] - np.outer(component_sums, component_sums) / pixel_count
         )
-        products = sums.cross_products[:-1] - np.outer(component_sums, band_sums) / pixel_count
+        products = np.stack([sums.cross_products, sums.missing_products])
+        products = products[:, :-1] - component_sums[:, None] * products[:, -1:] / pixel_count
         energies, rotation = decompose_symmetric(gram_matrix * np.outer(sigma, sigma))
         lengths = np.sqrt(energies := energies.clip(1e-6))
-        fit = (products.T * sigma / noise.sigma[:, None]) @ (rotation / lengths)  # with unit noise
+        # These have unit noise.
+        fit, missing = (products.swapaxes(1, 2) * sigma / noise.sigma[:, None]) @ (
+            rotation / lengths
+        )
         shrinkage = energies / (energies + len(basis) * noise.correlation_area)
-        fit = basis @ rotation * lengths + (fit - basis @ (basis.T @ fit)) * shrinkage
+        # One band's estimate of `missing` may be far off, so it must not leak into the others.
+        outside = fit - basis @ (basis.T @ fit) + missing * (1 - np.square(basis).sum(1))[:, None]
+        fit = basis @ rotation * lengths + outside * shrinkage
         groups = np.array_split(fit, math.ceil(len(fit) / MAX_SMOOTHED_BAND_COUNT))
         smoothed = np.vstack([_smooth_loadings(group, noise.correlation_area) for group in groups])
         loadings = smoothed @ (rotation / lengths).T

@@ -235,8 +235,8 @@ def build_outlier_parameters(
     )
 
 
-def correct_for_predictions(outliers: OutlierParameters, products: Array, sums: Array) -> Array:
-    """Return sums of products with the filled spectra, as if all samples had been measured.
+def estimate_missing_products(outliers: OutlierParameters, products: Array, sums: Array) -> Array:
+    """Return what sums of products with the filled spectra lack, since not all were measured.
 
     Predicted samples have no residual, so they shrink a regression towards the outlier model.
 
@@ -249,9 +249,7 @@ def correct_for_predictions(outliers: OutlierParameters, products: Array, sums: 
         - products @ outliers.analysis.T @ outliers.synthesis.T
         - np.outer(sums, outliers.bias)
     )
-    return np.asarray(
-        products + misfit * outliers.inflation * (1 / outliers.inlier_fraction.clip(0.25) - 1)
-    )
+    return np.asarray(misfit * outliers.inflation * (1 / outliers.inlier_fraction.clip(0.25) - 1))
 
 
 def compute_misfit(outliers: OutlierParameters, spectra: Array) -> Array:

@@ -3,6 +3,7 @@
 Images are (bands, rows, columns) windows of a section, and `mask` is True at their valid pixels.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -21,6 +22,7 @@ BLOCK_SIDE = 8
 MAX_INDEPENDENT_CORRELATION = 0.15
 MAX_NOISE_CORRELATION = 0.05  # a residual that correlates more, in every direction, holds scene
 MAX_LAG_PIXELS = 8  # resampling spreads noise over at most five or six
+SHORT_SILL_LAG_PIXELS = 4  # a low-pass filter spreads it over fewer
 SAMPLED_BAND_COUNT = 24
 SCENE_SAMPLE_COUNT = 16  # independent areas of a smooth scene, so unrelated ones correlate
 FAINT_FLOOR_FRACTIONS = (0.15, 0.3)  # of a residual's variance
@@ -151,7 +153,9 @@ def estimate_correlation_length(
         ]
     )
     variograms = np.median(variograms / variograms[:, -1:], axis=2)
-    down, across = (1 + (variograms > 1 - MAX_INDEPENDENT_CORRELATION).argmax(axis=1)).tolist()
+    has_sill = variograms > 1 - MAX_INDEPENDENT_CORRELATION
+    has_sill[:, : SHORT_SILL_LAG_PIXELS - 1] |= _find_short_sills(residual, measure)
+    down, across = (1 + has_sill.argmax(axis=1)).tolist()
     third_moments = (residual * residual * residual).sum(axis=(1, 2)) / mask.sum()
     skewness = np.median(abs(third_moments) / compute_mean_square(residual, mask) ** 1.5)
     is_smooth = detail_ratio < SMOOTH_DETAIL_RATIO
@@ -161,6 +165,23 @@ def estimate_correlation_length(
     # Pixels that were repeated give a variogram that rises evenly, with nothing white under it.
     is_repeated = variograms[:, 1].sum() > 1.85 * variograms[:, 0].sum() and skewness < 0.1
     return (down, across) if is_noise and (is_smooth or has_scene or is_repeated) else ADJACENT
+
+
+def _find_short_sills(residual: Array, measure: Callable[[Array], Array]) -> Array:
+    """Return the (axes, lags) at which the variogram of second differences has stopped climbing.
+
+    Those do not see a smooth scene of each band's own, which hides the sill of first differences.
+    """
+    lags, variograms = np.arange(1, SHORT_SILL_LAG_PIXELS + 1), []
+    for axis in (1, 2):
+        images = residual.swapaxes(1, axis)
+        steps = [
+            images[:, 2 * lag :] - 2 * images[:, lag:-lag] + images[:, : -2 * lag] for lag in lags
+        ]
+        variograms.append([measure(step.swapaxes(1, axis)) for step in steps])
+    ratios = np.median(np.divide(variograms, np.array(variograms)[:, -1:]), axis=2)
+    # Any scene's variogram rises at least in proportion to the lag.
+    return np.asarray(ratios > (lags / lags[-1]) ** 0.25)[:, :-1]
 
 
 def estimate_white_fraction(

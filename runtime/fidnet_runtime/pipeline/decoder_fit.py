@@ -7,7 +7,7 @@ from fidnet_runtime.core.arrays import Array
 from fidnet_runtime.core.devices import match_device, to_host
 from fidnet_runtime.estimation.decoder import ComponentSums, ResidualSample, fit_decoder
 from fidnet_runtime.estimation.images import sample_pixels
-from fidnet_runtime.estimation.outliers import correct_for_predictions
+from fidnet_runtime.estimation.outliers import estimate_missing_products
 from fidnet_runtime.estimation.point_targets import estimate_target_floor, select_target_components
 from fidnet_runtime.inference.parameters import DecoderParameters
 from fidnet_runtime.model.graphs import CELL_SIDE
@@ -37,8 +37,8 @@ def fit_section_decoder(
     used, index = np.r_[: len(subspace.sigma), -1], section.sample_index
     gram_matrix = components["gram_matrix"][np.ix_(used, used)]
     products = components["cross_products"][used]
-    if noise.whitening is None:
-        products = correct_for_predictions(parameters.outliers, products, gram_matrix[-1])
+    missing_products = estimate_missing_products(parameters.outliers, products, gram_matrix[-1])
+    missing_products *= noise.is_measurable & (noise.whitening is None)
     removed_fraction = components["removed_energy"][used] / (components["level_energy"] + 1e-30)
     index = index[:: max(1, len(index) // RESIDUAL_SAMPLE_COUNT)]
     spectra, denoised, level, weight = (
@@ -60,7 +60,7 @@ def fit_section_decoder(
         scores /= to_host(components["level"][:row_count, :, :column_count]).swapaxes(1, 2)
         min_floor = estimate_target_floor(scores, section.pixel_count, len(subspace.basis))
     return fit_decoder(
-        ComponentSums(gram_matrix, products, removed_fraction),
+        ComponentSums(gram_matrix, products, missing_products, removed_fraction),
         ResidualSample(spectra, denoised[:, used], level, weight),
         sample_cells(analysis.rows.cell_sums, components, len(subspace.sigma)),
         noise,
