@@ -51,7 +51,7 @@ def _measure_peak_radius(members: Array, others: Array, noise: float) -> float:
 
     The tail is exponential, since a flat field multiplies a stuck value by each column's gain.
     """
-    scale, distances = max(members.std(), 1e-4 * noise), abs(others - members.mean())
+    scale, distances = max(members.std() / math.sqrt(2), 1e-4 * noise), abs(others - members.mean())
     density = (np.count_nonzero(distances < noise / 2) + 1) / noise
     return float(scale * math.log(1 + len(members) / (2 * scale * density)))
 

@@ -294,9 +294,14 @@ def estimate_resampled_fraction(
     distances = lags[0] + (lags[0] > 1), lags[1] + (lags[1] > 1)
     detail = compute_fine_detail(residual, distances, 2)
     energy = compute_mean_square(detail, compute_detail_mask(mask, distances, 2) + 1e-20)
-    fine_fraction = energy / compute_mean_square(residual, mask) / (1 - MAX_INDEPENDENT_CORRELATION)
+    total = compute_mean_square(residual, mask)
+    fine_fraction = energy / total / (1 - MAX_INDEPENDENT_CORRELATION)
     quiet = QuietBlocks.select(apply_spectral_matrix(1 / model.sigma[None], window), mask, lags)
-    ratio = np.median(quiet.compute_mean_square(sample_bands(detail)) / sample_bands(energy))
+    # A smooth scene makes the residual vary between blocks, and chance makes its detail do so.
+    ratio = max(
+        np.median(quiet.compute_mean_square(sample_bands(images)) / sample_bands(mean_square))
+        for images, mean_square in ((detail, energy), (residual, total))
+    )
     mosaic_weight = min(1.0, lags[0] * lags[1] / len(window)) ** 4
     unaliased = min(1.0, ratio / MIN_STATIONARY_RATIO) ** 4 * (
         1 - MOSAIC_ALIASING_FRACTION * mosaic_weight

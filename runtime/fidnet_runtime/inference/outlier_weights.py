@@ -137,12 +137,12 @@ class OutlierWeigher:
         samples, (index, weight, offset) = candidates.samples, self._interpolation
         below, above = (samples.gather_displaced(filled, BAND_AXIS, side) for side in index)
         line = below * samples.select(weight[0]) + above * samples.select(weight[1])
-        products = (
-            (candidates.observed - expected) * candidates.residual
-            for expected in (line + samples.select(offset), (below + above) * 0.5)
+        first = candidates.observed - line - samples.select(offset)
+        second = candidates.observed - (below + above) * 0.5
+        distance: Array = self._module.where(abs(first) < abs(second), first, second)
+        return cast(
+            Array, distance * candidates.residual * samples.select(self._model.residual_scale)
         )
-        curvature: Array = self._module.minimum(*products)
-        return curvature * samples.select(self._model.residual_scale)
 
     def _measure_spatial_support(self, candidates: Candidates, residuals: Array) -> Array:
         """Return the part of the squared residual that adjacent pixels share."""
