@@ -11,7 +11,7 @@ import numpy as np
 
 from fidnet_runtime.backends.graph_engine import GraphEngine
 from fidnet_runtime.core.arrays import Array
-from fidnet_runtime.core.thresholds import OUTLIER_RAMP_WIDTH
+from fidnet_runtime.core.thresholds import OUTLIER_RAMP_WIDTH, SAMPLE_THRESHOLD_SIGMA
 from fidnet_runtime.inference.parameters import NormalizationParameters, OutlierParameters
 from fidnet_runtime.inference.samples import BAND_AXIS, COLUMN_AXIS, ROW_AXIS, SampleSet
 
@@ -137,7 +137,9 @@ class OutlierWeigher:
         samples, (index, weight, offset) = candidates.samples, self._interpolation
         below, above = (samples.gather_displaced(filled, BAND_AXIS, side) for side in index)
         line = below * samples.select(weight[0]) + above * samples.select(weight[1])
-        first = candidates.observed - line - samples.select(offset)
+        # That line is no evidence in a band where even the typical spectrum is far from it.
+        is_smooth = abs(offset) * self._model.residual_scale < SAMPLE_THRESHOLD_SIGMA
+        first = candidates.observed - line - samples.select(np.where(is_smooth, offset, 1e9))
         second = candidates.observed - (below + above) * 0.5
         distance: Array = self._module.where(abs(first) < abs(second), first, second)
         return cast(
