@@ -60,3 +60,8 @@ def test_a_stream_is_within_2_db_of_the_file(default, kind):
         for denoise in (default, denoise_stream)
     )
     assert stream_psnr > file_psnr - 2
+
+
+def test_a_line_in_shadow_is_not_detected_as_dead(default):
+    _, has_passed, figures = pushbroom.score_scene("shadows", "file", 42, default)
+    assert has_passed, figures

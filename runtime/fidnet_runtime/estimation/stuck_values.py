@@ -146,6 +146,9 @@ def find_flat_lines(samples: Array, pixel_noise_sigma: Array) -> Array:
     is_flat &= np.isfinite(samples).sum(axis=0) >= MIN_LINE_LENGTH
     is_flat &= is_flat.mean(axis=1, keepdims=True) < 1 / 3
     is_flat &= spans < 0.1 * np.fmin(np.roll(spans, 6, axis=0), np.roll(spans, -6, axis=0))
+    # In a shadow, all bands of a line vary little.
+    relative_spans = np.nan_to_num(spans / (pixel_noise_sigma + 1e-44))
+    is_flat &= relative_spans < 0.1 * compute_median(relative_spans, 1)
     # Adjacent bands that are flat at their maximum are saturated.
     is_clipped = is_flat & (np.fmin.reduce(samples) >= np.fmax.reduce(samples, axis=(0, 1)))
     is_flat &= ~(is_clipped & (compute_box_sum(1 * is_clipped, (1,)) > 1))
