@@ -139,6 +139,7 @@ class OutlierWeigher:
         line = below * samples.select(weight[0]) + above * samples.select(weight[1])
         # That line is no evidence in a band where even the typical spectrum is far from it.
         is_smooth = abs(offset) * self._model.residual_scale < SAMPLE_THRESHOLD_SIGMA
+        is_smooth[[0, -1]] = True  # there it is an extrapolation, which any curvature moves
         first = candidates.observed - line - samples.select(np.where(is_smooth, offset, 1e9))
         second = candidates.observed - (below + above) * 0.5
         distance: Array = self._module.where(abs(first) < abs(second), first, second)
