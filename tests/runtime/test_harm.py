@@ -123,7 +123,7 @@ def test_unrelated_smooth_bands_are_not_detected_as_resampled_noise(default, see
     [("velocity_field", 44), ("diffraction_map", 44), ("single_channel_tracks", 44)],
     ids=["gradual line", "many components", "tracks across resampled noise"],
 )
-def test_a_short_section_shows_no_defect_by_chance(default, name, row_count):
+def test_a_short_section_has_no_false_detections(default, name, row_count):
     noisy, truth = (cube[:row_count] for cube in SCENES[name](np.random.default_rng(1)))
     result = default.run(noisy.astype("f4"))
     before, after = (compute_band_rms(cube - truth) for cube in (noisy, result.cube))

@@ -22,6 +22,7 @@ KINDS_THAT_NEED_A_FILE = {"banding", "interference", "resampled_nearest", "resam
         ("mostly_missing_samples", "file"),
         ("shared_stripes_appear", "file"),
         ("saturated_cloud_first", "file"),
+        ("saturated_cloud_first", "stream"),
         ("stripes_vanish", "stream"),
         ("noise_falls", "stream"),
         ("noisy_bands_recover", "stream"),
